@@ -1,0 +1,144 @@
+//! All of qyard's policy, as a deterministic state machine.
+//!
+//! Inputs are method calls that carry the time. Out come [`Change`]s, to be made durable, and
+//! [`Effect`]s, to be carried out only once every earlier change is. There is no clock, file,
+//! socket or thread here. After any batch of inputs, call [`Core::advance`].
+
+mod control;
+mod dependencies;
+mod invariants;
+mod jobs;
+mod lanes;
+mod ready;
+mod reports;
+mod restore;
+mod retry;
+mod schedule;
+mod spans;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use qyard_model::api::ControlResult;
+use qyard_model::ledger::{Change, History, Span, SpanKey};
+use qyard_model::shepherd::{AttemptId, Order};
+use qyard_model::{JobId, QueueId, Refusal, ShepherdId, Time};
+
+pub use control::{Command, Modification};
+pub use jobs::NewJob;
+pub use reports::Fate;
+
+/// Pairs a command with its answer, which may have to wait for a shepherd.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(pub u64);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// Start a shepherd with an empty journal. Unlike the others, do this before the commit: a
+    /// durable grant must never name a shepherd that has no journal.
+    Hire(ShepherdId),
+    /// An `Order::Grant`, less what has to be read from the store.
+    Grant {
+        shepherd: ShepherdId,
+        first: AttemptId,
+        count: u32,
+        cpus: u32,
+        time_limit: Option<Duration>,
+        queue: QueueId,
+    },
+    Order(ShepherdId, Order),
+    /// All that its journal says is durable, so the journal can go.
+    Forget(ShepherdId),
+    Answer(Ticket, ControlResult),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub cpus: u32,
+}
+
+pub struct Core {
+    capacity: Capacity,
+    /// While set, nothing new starts.
+    halted: bool,
+    /// How much short work a shepherd is granted ahead, so that it never waits for a commit.
+    horizon: Duration,
+
+    last_job: i64,
+    /// Unfinished jobs, and finished ones until their changes are taken.
+    jobs: BTreeMap<JobId, Box<jobs::Entry>>,
+    spans: BTreeMap<SpanKey, Span>,
+    queued: BTreeSet<SpanKey>,
+    ready: ready::Ready,
+    start_times: BTreeSet<(Time, JobId)>,
+    dependencies: dependencies::Unmet,
+    lanes: lanes::Lanes,
+    parked: Vec<control::Parked>,
+
+    changes: Vec<Change>,
+    /// Jobs and spans change many times in a batch, and are written once.
+    dirty_jobs: BTreeSet<JobId>,
+    dirty_spans: BTreeSet<SpanKey>,
+    effects: Vec<Effect>,
+}
+
+const MIN_HORIZON: Duration = Duration::from_millis(50);
+
+impl Core {
+    /// Acts on the inputs so far and on the passing of time.
+    pub fn advance(&mut self, now: Time, history: &dyn History) -> Result<(), Refusal> {
+        self.resume_parked(now, history)?;
+        self.reach_start_times(now);
+        self.schedule(now);
+        Ok(())
+    }
+
+    /// When `advance` is next due if no input comes.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.start_times.first().map(|(at, _)| *at).into_iter().chain(self.lanes.next_stall()).min()
+    }
+
+    /// Stops or restarts the starting of jobs. Stopping takes back what was granted ahead.
+    pub fn halt(&mut self, halted: bool) {
+        self.halted = halted;
+    }
+
+    /// A slower disk needs more work granted ahead.
+    pub fn observe_commit(&mut self, took: Duration) {
+        self.horizon = ((self.horizon * 7 + took * 10) / 8).max(MIN_HORIZON);
+    }
+
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        let mut changes = std::mem::take(&mut self.changes);
+        for key in std::mem::take(&mut self.dirty_spans) {
+            changes.push(
+                self.spans.get(&key).map_or(Change::SpanGone(key), |span| Change::Span(*span)),
+            );
+        }
+        for id in std::mem::take(&mut self.dirty_jobs) {
+            let job = &self.jobs[&id].job;
+            changes.push(Change::Job(Box::new(job.clone())));
+            if job.state.is_final() {
+                self.jobs.remove(&id);
+            }
+        }
+        changes
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    pub fn cpus_in_use(&self) -> u32 {
+        self.lanes.cpus_in_use()
+    }
+
+    pub fn unfinished_jobs(&self) -> usize {
+        self.jobs.len()
+    }
+
+    /// Whether a shepherd has yet to answer a recall.
+    pub fn is_recalling(&self) -> bool {
+        self.lanes.iter().any(|(_, lane)| lane.recalling)
+    }
+}

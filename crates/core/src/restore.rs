@@ -1,0 +1,79 @@
+//! Building a core from the store.
+
+use qyard_model::ledger::{History, Snapshot};
+use qyard_model::{Refusal, ShepherdId, Time};
+
+use crate::dependencies::Verdict;
+use crate::{Capacity, Core, MIN_HORIZON};
+
+impl Core {
+    /// Every shepherd that the snapshot or `journals` names is taken as adopted. For each, the
+    /// caller then reports its journal, and either `Report::Returned` or that it is gone.
+    /// New shepherds get ids above those and above `last_shepherd`.
+    pub fn restore(
+        now: Time,
+        capacity: Capacity,
+        snapshot: Snapshot,
+        journals: &[ShepherdId],
+        last_shepherd: ShepherdId,
+        history: &dyn History,
+    ) -> Result<Self, Refusal> {
+        let mut core = Self {
+            capacity,
+            halted: false,
+            horizon: MIN_HORIZON,
+            last_job: snapshot.last_job,
+            jobs: Default::default(),
+            spans: Default::default(),
+            queued: Default::default(),
+            ready: Default::default(),
+            start_times: Default::default(),
+            dependencies: Default::default(),
+            lanes: Default::default(),
+            parked: Vec::new(),
+            changes: Vec::new(),
+            dirty_jobs: Default::default(),
+            dirty_spans: Default::default(),
+            effects: Vec::new(),
+        };
+        core.lanes.skip_ids_up_to(last_shepherd);
+        let holders = snapshot.spans.iter().filter_map(|span| Some(span.place.booking()?.shepherd));
+        holders.chain(journals.iter().copied()).for_each(|shepherd| core.lanes.adopt(shepherd));
+
+        let stored: Vec<_> =
+            snapshot.jobs.iter().map(|job| (job.id, job.state, job.reason)).collect();
+        for mut job in snapshot.jobs {
+            // The spans count these in again.
+            (job.tally.held, job.tally.queued, job.tally.running, job.tally.suspended) =
+                (0, 0, 0, 0);
+            core.admit(now, job);
+        }
+        snapshot.spans.into_iter().for_each(|span| core.index_span(span));
+
+        // Normally none is decided, but a job that was set aside as damaged told no dependent.
+        let mut decided = Vec::new();
+        for (job, dependency) in snapshot.unmet {
+            match core.verdict(dependency, history)? {
+                Verdict::Pending => core.dependencies.insert(job, dependency),
+                verdict => decided.push((job, dependency, verdict)),
+            }
+        }
+        for (id, state, reason) in stored {
+            core.refresh(id);
+            let job = &core.jobs[&id].job;
+            if (job.state, job.reason) != (state, reason) {
+                core.dirty_jobs.insert(id);
+            }
+        }
+        for (job, dependency, verdict) in decided {
+            core.depend(now, job, vec![(dependency, verdict)]);
+            core.touch(now, job);
+        }
+        Ok(core)
+    }
+
+    /// The shepherds that `restore` adopted.
+    pub fn shepherds(&self) -> Vec<ShepherdId> {
+        self.lanes.iter().map(|(id, _)| id).collect()
+    }
+}

@@ -1,0 +1,178 @@
+//! Submitting, listing, showing and changing jobs.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use qyard_model::api::{
+    Control, ControlResult, Listing, Prune, Pruned, Selection, Submission, Submitted, TaskQuery,
+    TaskRow,
+};
+use qyard_model::{JobId, Refusal, UserId};
+use qyard_store::{Filter, Reader};
+
+use super::{About, Answer, Caller, JSON_LINES, Sent, push_line, streamed};
+use crate::engine::{Admission, Chosen, Input};
+use crate::site::{Site, blocking};
+use crate::views::{self, Subject};
+
+/// A list is read in pages of about this size, so that a slow reader keeps no transaction open.
+const PAGE_BYTES: usize = 192 << 10;
+
+pub(super) async fn submit(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Caller,
+    Sent(submission): Sent<Submission>,
+) -> Answer<(StatusCode, Json<Submitted>)> {
+    let admission = Box::new(Admission::new(&site, caller, submission)?);
+    let id = site.ask(|reply| Input::Submit(admission, reply)).await?;
+    Ok((StatusCode::CREATED, Json(Submitted { id })))
+}
+
+pub(super) async fn choose(
+    site: &Arc<Site>,
+    caller: UserId,
+    selection: Selection,
+) -> Result<Box<Chosen>, Refusal> {
+    if selection.is_empty() {
+        return Err(Refusal::invalid("say which jobs: by id, by a filter, or all"));
+    }
+    let (site, names_user) = (site.clone(), selection.user.is_some());
+    let look_up = move || {
+        Ok(Box::new(Chosen {
+            caller,
+            filter: site.filter(caller, &selection)?,
+            ids: selection.ids,
+        }))
+    };
+    if names_user { blocking(look_up).await } else { look_up() }
+}
+
+pub(super) async fn control(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Caller,
+    Sent(Control { jobs, action }): Sent<Control>,
+) -> Answer<Json<ControlResult>> {
+    let chosen = choose(&site, caller, jobs).await?;
+    Ok(Json(site.ask(|reply| Input::Control(chosen, action, reply)).await?))
+}
+
+pub(super) async fn prune(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Caller,
+    Sent(prune): Sent<Prune>,
+) -> Answer<Json<Pruned>> {
+    let mut chosen = choose(&site, caller, prune.jobs).await?;
+    chosen.filter.ended_before = prune.ended_before;
+    let mut total = Pruned::default();
+    loop {
+        let batch = site.ask(|reply| Input::Prune(chosen.clone(), reply)).await;
+        // Even if the commit failed: the room that this makes may be what it lacked.
+        let home = site.home.clone();
+        blocking(move || qyard_host::output::empty_trash(&home))
+            .await
+            .map_err(|error| Refusal::unavailable(error.to_string()))?;
+        let (pruned, is_more) = batch?;
+        total = Pruned { jobs: total.jobs + pruned.jobs, ..pruned };
+        if !is_more {
+            return Ok(Json(total));
+        }
+    }
+}
+
+pub(super) async fn show(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Caller,
+    About(target, NoQuery {}): About<NoQuery>,
+) -> Answer<Response> {
+    let json = site.read(move |site, reader| {
+        let (job, tasks) = reader.resolve(caller, target)?;
+        Subject::read(reader, job)?.detail(site, reader, tasks)
+    });
+    Ok(([(header::CONTENT_TYPE, "application/json")], json.await?).into_response())
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct NoQuery {}
+
+pub(super) async fn tasks(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Caller,
+    About(target, query): About<TaskQuery>,
+) -> Answer<Json<Vec<TaskRow>>> {
+    let rows = site.read(move |_, reader| {
+        let (job, tasks) = reader.resolve(caller, target)?;
+        Subject::read(reader, job)?.tasks(reader, tasks, query)
+    });
+    Ok(Json(rows.await?))
+}
+
+/// The ranges of ids that a list has yet to read.
+type Remaining = Vec<(JobId, JobId)>;
+
+pub(super) async fn list(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Caller,
+    Sent(listing): Sent<Listing>,
+) -> Answer<Response> {
+    let chosen = choose(&site, caller, Selection { all: true, ..listing.jobs }).await?;
+    let filter = chosen.filter.clone();
+    let first = site.read(move |site, reader| {
+        next_page(site, reader, &chosen.filter, ranges(reader, &chosen, listing.latest_finished)?)
+    });
+    let (mut page, mut remaining) = first.await?;
+    Ok(streamed(JSON_LINES, |pipe| async move {
+        while !remaining.is_empty() {
+            let filter = filter.clone();
+            let next = site
+                .read_committed(move |site, reader| next_page(site, reader, &filter, remaining));
+            (page, remaining) = tokio::join!(next, pipe.send(page)).0?;
+        }
+        pipe.send(page).await;
+        Ok(())
+    }))
+}
+
+/// The ids are fixed at the start, so that a job that ends while the list is read stays in it.
+fn ranges(
+    reader: &Reader,
+    chosen: &Chosen,
+    latest_finished: Option<u32>,
+) -> Result<Remaining, Refusal> {
+    let selected = reader.select(chosen.caller, &chosen.ids)?;
+    selected.refused.first().cloned().map_or(Ok(()), Err)?;
+    let Some(count) = latest_finished else { return Ok(selected.ranges) };
+    let mut ids = Vec::new();
+    reader.scan_latest_finished(&chosen.filter, |listed| {
+        if ids.len() == count as usize {
+            return ControlFlow::Break(());
+        }
+        ControlFlow::Continue(ids.extend(selected.contains(listed.job.id).then_some(listed.job.id)))
+    })?;
+    ids.extend(reader.unfinished()?.into_iter().filter(|job| selected.contains(*job)));
+    ids.sort();
+    Ok(ids.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| (run[0], run[run.len() - 1])).collect())
+}
+
+fn next_page(
+    site: &Site,
+    reader: &Reader,
+    filter: &Filter,
+    mut remaining: Remaining,
+) -> Result<(Vec<u8>, Remaining), Refusal> {
+    let (mut page, mut next) = (Vec::new(), None);
+    reader.scan(&remaining, filter, |listed| {
+        if page.len() >= PAGE_BYTES {
+            return ControlFlow::Break(next = Some(listed.job.id));
+        }
+        ControlFlow::Continue(push_line(&mut page, &views::row(site, &listed)))
+    })?;
+    let Some(next) = next else { return Ok((page, Vec::new())) };
+    remaining.retain(|(_, high)| *high >= next);
+    remaining[0].0 = next;
+    Ok((page, remaining))
+}

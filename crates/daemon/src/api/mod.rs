@@ -1,0 +1,205 @@
+//! The HTTP API on the daemon's socket.
+
+mod jobs;
+mod output;
+mod wait;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request, State};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use qyard_host::socket;
+use qyard_model::api::Status;
+use qyard_model::{Refusal, RefusalKind, Target, UserId, limits};
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
+
+use crate::engine::Input;
+use crate::site::{Site, blocking};
+
+/// A larger request is parsed off the event loop.
+const SMALL_REQUEST_BYTES: usize = 256 << 10;
+
+pub(crate) fn serve(
+    listener: std::os::unix::net::UnixListener,
+    site: Arc<Site>,
+) -> io::Result<impl Future<Output = ()>> {
+    listener.set_nonblocking(true)?;
+    let listener = tokio::net::UnixListener::from_std(listener)?;
+    let owner = site.owner;
+    let router = Router::new()
+        .route("/v1/daemon", get(status))
+        .route("/v1/daemon/stop", post(stop))
+        .route("/v1/jobs", post(jobs::submit))
+        .route("/v1/jobs/{id}", get(jobs::show))
+        .route("/v1/jobs/{id}/tasks", get(jobs::tasks))
+        .route("/v1/jobs/{id}/output", get(output::output))
+        .route("/v1/list", post(jobs::list))
+        .route("/v1/control", post(jobs::control))
+        .route("/v1/prune", post(jobs::prune))
+        .route("/v1/wait", post(wait::wait))
+        .fallback(async || Rejection(Refusal::not_found("this daemon does not know that request; `qyard daemon stop` lets a newer one start")))
+        .with_state(site);
+    Ok(async move {
+        loop {
+            let stream = match listener.accept().await {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let Some(caller) = socket::peer(&stream).ok().filter(|caller| *caller == owner) else {
+                continue;
+            };
+            let routes = TowerToHyperService::new(router.clone());
+            let service = service_fn(move |mut request: Request<_>| {
+                request.extensions_mut().insert(caller);
+                routes.call(request)
+            });
+            tokio::spawn(
+                hyper::server::conn::http1::Builder::new()
+                    .auto_date_header(false)
+                    .serve_connection(TokioIo::new(stream), service),
+            );
+        }
+    })
+}
+
+async fn status(State(site): State<Arc<Site>>) -> Answer<Json<Status>> {
+    let load = site.ask(Input::Sync).await?;
+    Ok(Json(Status {
+        pid: std::process::id(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        host: site.host.clone(),
+        home: site.home.root().to_owned().into(),
+        log: site.home.daemon_log().into(),
+        started_at: site.started_at,
+        cpus: site.cpus,
+        cpus_in_use: load.cpus_in_use,
+        unfinished_jobs: load.unfinished_jobs,
+        keep_seconds: site.keep.as_secs(),
+        trouble: load.trouble,
+    }))
+}
+
+async fn stop(State(site): State<Arc<Site>>) -> Answer<Json<Status>> {
+    let status = status(State(site.clone())).await;
+    site.tell(Input::Stop);
+    status
+}
+
+type Caller = axum::Extension<UserId>;
+type Answer<T> = Result<T, Rejection>;
+
+/// A refusal on its way out.
+struct Rejection(Refusal);
+
+impl From<Refusal> for Rejection {
+    fn from(refusal: Refusal) -> Self {
+        Self(refusal)
+    }
+}
+
+impl IntoResponse for Rejection {
+    fn into_response(self) -> Response {
+        let status = match self.0.kind {
+            RefusalKind::Invalid => StatusCode::BAD_REQUEST,
+            RefusalKind::NotFound => StatusCode::NOT_FOUND,
+            RefusalKind::Conflict => StatusCode::CONFLICT,
+            RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        (status, Json(self.0)).into_response()
+    }
+}
+
+fn malformed(error: impl std::fmt::Display) -> Rejection {
+    Rejection(Refusal::invalid(format!("the daemon cannot read the request: {error}")))
+}
+
+/// A JSON body.
+struct Sent<T>(T);
+
+impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Sent<T> {
+    type Rejection = Rejection;
+
+    async fn from_request(request: Request, _: &S) -> Answer<Self> {
+        let announced = request
+            .headers()
+            .get(header::CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse().ok());
+        limits::check_size("the request", announced.unwrap_or(0), limits::REQUEST_BYTES)?;
+        let body = axum::body::to_bytes(request.into_body(), limits::REQUEST_BYTES)
+            .await
+            .map_err(malformed)?;
+        let is_small = body.len() <= SMALL_REQUEST_BYTES;
+        let parse = move || serde_json::from_slice(&body).map(Self).map_err(malformed);
+        if is_small { parse() } else { blocking(parse).await }
+    }
+}
+
+/// The id in the path, and the query.
+struct About<Q>(Target, Q);
+
+impl<Q: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for About<Q> {
+    type Rejection = Rejection;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
+        let Path(id) = Path::<String>::from_request_parts(parts, state).await.map_err(malformed)?;
+        Ok(Self(id.parse()?, Query::try_from_uri(&parts.uri).map_err(malformed)?.0))
+    }
+}
+
+/// The sending end of a streamed answer. A slow reader holds up only its own producer.
+#[derive(Clone)]
+struct Pipe(mpsc::Sender<Result<Bytes, Refusal>>);
+
+impl Pipe {
+    async fn send(&self, bytes: Vec<u8>) {
+        if !bytes.is_empty() {
+            let _ = self.0.send(Ok(bytes.into())).await;
+        }
+    }
+}
+
+/// Runs `produce` until it ends or the client leaves. If it fails the answer is cut short, which
+/// the client can tell from a whole one.
+fn streamed<F>(content_type: &'static str, produce: impl FnOnce(Pipe) -> F) -> Response
+where
+    F: Future<Output = Result<(), Refusal>> + Send + 'static,
+{
+    let (sender, receiver) = mpsc::channel(2);
+    let work = produce(Pipe(sender.clone()));
+    tokio::spawn(async move {
+        tokio::select! {
+            () = sender.closed() => {}
+            result = work => if let Err(refusal) = result {
+                tracing::warn!("an answer was cut short: {refusal}");
+                let _ = sender.send(Err(refusal)).await;
+            },
+        }
+    });
+    (
+        [(header::CONTENT_TYPE, content_type)],
+        Body::from_stream(tokio_stream::wrappers::ReceiverStream::new(receiver)),
+    )
+        .into_response()
+}
+
+const JSON_LINES: &str = "application/x-ndjson";
+
+fn push_line(out: &mut Vec<u8>, value: &impl serde::Serialize) {
+    serde_json::to_writer(&mut *out, value).expect("API types can be written as JSON");
+    out.push(b'\n');
+}

@@ -1,0 +1,315 @@
+//! The one owner of core and store. Each turn takes the inputs that have gathered, commits what
+//! they changed, and only then lets their answers and effects out.
+
+mod links;
+mod pruning;
+mod recovery;
+mod requests;
+mod trouble;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use qyard_core::{Core, Effect, Fate, Ticket};
+use qyard_host::{journal, machine};
+use qyard_model::api::{Action, ControlResult, Pruned};
+use qyard_model::ledger::{Change, Job};
+use qyard_model::shepherd::{Grant, Order};
+use qyard_model::{Refusal, ShepherdId, Tasks, Time};
+use qyard_store::{Result, Store};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::sync::{mpsc, oneshot};
+
+pub(crate) use requests::{Admission, Chosen};
+
+use crate::site::{Site, blocking};
+use links::{Links, News};
+use trouble::Trouble;
+
+/// How long changes that nobody waits for may ride on a later commit. Shepherds' journals hold them meanwhile.
+const COMMIT_WITHIN: Duration = Duration::from_millis(50);
+/// After a commit that took longer, turns run off the event loop, which goes on serving.
+const QUICK_COMMIT: Duration = Duration::from_millis(2);
+/// How long a stopping daemon waits for shepherds to give back what they have not started.
+const STOP_WITHIN: Duration = Duration::from_secs(2);
+const INPUTS_PER_TURN: usize = 4096;
+
+pub(crate) type Reply<T> = oneshot::Sender<std::result::Result<T, Refusal>>;
+
+pub(crate) enum Input {
+    Submit(Box<Admission>, Reply<qyard_model::JobId>),
+    Control(Box<Chosen>, Action, Reply<ControlResult>),
+    /// Prunes one batch, and says whether there is more.
+    Prune(Box<Chosen>, Reply<(Pruned, bool)>),
+    /// Answered once everything before it is committed, or cannot be.
+    Sync(Reply<Load>),
+    Shepherd {
+        generation: u64,
+        id: ShepherdId,
+        news: News,
+    },
+    Stop,
+}
+
+#[derive(Default)]
+pub(crate) struct Load {
+    pub(crate) cpus_in_use: u32,
+    pub(crate) unfinished_jobs: u64,
+    pub(crate) trouble: Option<String>,
+}
+
+/// An answer that waits for the commit, and is told if that failed.
+type Deferred = Box<dyn FnOnce(Option<&Refusal>) + Send>;
+
+pub(crate) struct Engine {
+    site: Arc<Site>,
+    store: Store,
+    /// `None` from a failure of the store until it has been read again.
+    core: Option<Core>,
+    links: Links,
+    trouble: Trouble,
+    prune_at: Instant,
+    stop_by: Option<Instant>,
+    is_disk_slow: bool,
+
+    // What the open transaction holds up.
+    commit_by: Option<Instant>,
+    answers: Vec<Deferred>,
+    syncs: Vec<Reply<Load>>,
+    orders: Vec<(ShepherdId, Order)>,
+    forgotten: Vec<ShepherdId>,
+    changed: Vec<Job>,
+
+    /// Commands that the core has yet to answer, with what was refused before it saw them.
+    tickets: BTreeMap<Ticket, (Reply<ControlResult>, Vec<Refusal>)>,
+    last_ticket: u64,
+}
+
+impl Engine {
+    pub(crate) fn new(site: Arc<Site>, store: Store) -> Box<Self> {
+        Box::new(Self {
+            links: Links::new(site.clone()),
+            site,
+            store,
+            core: None,
+            trouble: Trouble::default(),
+            prune_at: Instant::now(),
+            stop_by: None,
+            is_disk_slow: false,
+            commit_by: None,
+            answers: Vec::new(),
+            syncs: Vec::new(),
+            orders: Vec::new(),
+            forgotten: Vec::new(),
+            changed: Vec::new(),
+            tickets: BTreeMap::new(),
+            last_ticket: 0,
+        })
+    }
+
+    pub(crate) async fn run(
+        mut self: Box<Self>,
+        mut inbox: mpsc::UnboundedReceiver<Input>,
+    ) -> std::io::Result<()> {
+        let alarm = machine::Alarm::new()?;
+        let (mut ringing, mut rings) =
+            (pipe::Receiver::from_owned_fd_unchecked(alarm.descriptor()?)?, [0; 8]);
+        let (mut inputs, mut alarm_at) = (Vec::new(), None);
+        loop {
+            let batch = std::mem::take(&mut inputs);
+            if self.is_disk_slow {
+                self = blocking(move || (self.turn(batch), self).1).await;
+            } else {
+                self.turn(batch);
+            }
+            if self.stop_by.is_some_and(|by| {
+                by <= Instant::now() || !self.core.as_ref().is_some_and(Core::is_recalling)
+            }) {
+                return Ok(());
+            }
+
+            let due = self.core.as_ref().and_then(Core::next_deadline);
+            if std::mem::replace(&mut alarm_at, due) != due {
+                alarm.set(due)?;
+            }
+            let deadline =
+                [self.commit_by, self.stop_by, self.trouble.deadline()].into_iter().flatten().min();
+            tokio::select! {
+                biased;
+                _ = inbox.recv_many(&mut inputs, INPUTS_PER_TURN) => {}
+                rang = ringing.read(&mut rings) => drop(rang?),
+                () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {}
+            }
+        }
+    }
+
+    fn turn(&mut self, inputs: Vec<Input>) {
+        let now = Time::now();
+        self.trouble.look_again(&self.site.home);
+        if self.core.is_none() && self.trouble.may_reload() {
+            self.attempt(|engine| engine.recover(now));
+        }
+        for input in inputs {
+            self.attempt(|engine| engine.take(now, input));
+        }
+        self.attempt(|engine| engine.conclude(now));
+        for reply in std::mem::take(&mut self.syncs) {
+            let _ = reply.send(Ok(Load {
+                cpus_in_use: self.core.as_ref().map_or(0, Core::cpus_in_use),
+                unfinished_jobs: self.core.as_ref().map_or(0, Core::unfinished_jobs) as u64,
+                trouble: self.trouble.describe(),
+            }));
+        }
+    }
+
+    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = step(self) {
+            self.abandon(&error);
+        }
+    }
+
+    fn take(&mut self, now: Time, input: Input) -> Result<()> {
+        match input {
+            Input::Submit(admission, reply) => {
+                return self.answer(reply, |engine| engine.submit(now, *admission));
+            }
+            Input::Control(chosen, action, reply) => {
+                return self.control(now, &chosen, action, reply);
+            }
+            Input::Prune(chosen, reply) => {
+                return self.answer(reply, |engine| engine.prune(&chosen));
+            }
+            Input::Sync(reply) => self.syncs.push(reply),
+            Input::Shepherd { generation, id, news } if self.links.is_current(generation) => {
+                self.hear(now, id, news)
+            }
+            Input::Shepherd { .. } => {}
+            Input::Stop => drop(self.stop_by.get_or_insert(Instant::now() + STOP_WITHIN)),
+        }
+        Ok(())
+    }
+
+    fn hear(&mut self, now: Time, id: ShepherdId, news: News) {
+        let Some(core) = &mut self.core else { return };
+        for report in news.reports {
+            tracing::debug!(shepherd = id.0, ?report);
+            core.report(now, id, report);
+        }
+        match news.fate {
+            None => self.trouble.shepherd_works(),
+            Some(fate) => {
+                self.links.remove(id);
+                core.shepherd_gone(now, id, fate);
+                news.fault.into_iter().for_each(|fault| self.trouble.shepherd_failed(fault));
+            }
+        }
+    }
+
+    /// Hands the core's changes to the store, uncommitted, so that look-ups see them.
+    fn flush(&mut self) -> Result<()> {
+        let changes = self.core.as_mut().map(Core::take_changes).unwrap_or_default();
+        self.store.apply(&changes)?;
+        if self.site.commits.receiver_count() > 0 {
+            self.changed.extend(changes.into_iter().filter_map(|change| {
+                if let Change::Job(job) = change { Some(*job) } else { None }
+            }));
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self, now: Time) -> Result<()> {
+        self.flush()?;
+        let mut is_settled = false;
+        while let Some(core) = self.core.as_mut().filter(|_| !is_settled) {
+            core.halt(self.stop_by.is_some() || self.trouble.describe().is_some());
+            core.advance(now, &*self.store)?;
+            let effects = core.take_effects();
+            self.flush()?;
+            is_settled = true;
+            for effect in effects {
+                is_settled &= self.stage(now, effect)?;
+            }
+        }
+        self.prune_by_age(now)?;
+
+        let is_awaited = !(self.answers.is_empty()
+            && self.syncs.is_empty()
+            && self.orders.is_empty()
+            && self.forgotten.is_empty())
+            || self.changed.iter().any(|job| job.state.is_final())
+            || self.stop_by.is_some();
+        if is_awaited || self.commit_by.is_some_and(|by| by <= Instant::now()) {
+            self.commit()?;
+        } else if self.store.has_uncommitted() {
+            self.commit_by.get_or_insert_with(|| Instant::now() + COMMIT_WITHIN);
+        }
+        Ok(())
+    }
+
+    /// Makes an effect ready to leave. `false` if that went wrong and the core has been told.
+    fn stage(&mut self, now: Time, effect: Effect) -> Result<bool> {
+        let Some(core) = &mut self.core else { return Ok(true) };
+        match effect {
+            Effect::Hire(shepherd) => {
+                if let Err(error) = self.links.hire(shepherd) {
+                    self.trouble.shepherd_failed(error.to_string());
+                    core.shepherd_gone(now, shepherd, Fate::Exited);
+                    return Ok(false);
+                }
+            }
+            Effect::Grant { shepherd, first, count, cpus, time_limit, queue } => {
+                let tasks = Tasks { first: first.position, last: first.position + (count - 1) };
+                match self.store.launch(first.job, tasks, self.site.queue_name(queue).into()) {
+                    Ok(launch) => self.orders.push((
+                        shepherd,
+                        Order::Grant(Box::new(Grant { first, count, cpus, time_limit, launch })),
+                    )),
+                    Err(error) if error.is_damaged_record() => {
+                        tracing::error!("job {} is set aside: {error}", first.job);
+                        core.fail_damaged(now, first.job, tasks);
+                        return Ok(false);
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            Effect::Order(shepherd, order) => self.orders.push((shepherd, order)),
+            Effect::Forget(shepherd) => self.forgotten.push(shepherd),
+            Effect::Answer(ticket, mut result) => {
+                if let Some((reply, refused)) = self.tickets.remove(&ticket) {
+                    result.refused.splice(..0, refused);
+                    self.defer(reply, Ok(result));
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn defer<T: Send + 'static>(
+        &mut self,
+        reply: Reply<T>,
+        answer: std::result::Result<T, Refusal>,
+    ) {
+        self.answers.push(Box::new(|failure| {
+            drop(reply.send(failure.map_or(answer, |refusal| Err(refusal.clone()))))
+        }));
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        if self.store.has_uncommitted() {
+            let began = Instant::now();
+            self.store.commit()?;
+            self.is_disk_slow = began.elapsed() > QUICK_COMMIT;
+            self.core.iter_mut().for_each(|core| core.observe_commit(began.elapsed()));
+        }
+        self.commit_by = None;
+        self.orders.drain(..).for_each(|(shepherd, order)| self.links.send(shepherd, order));
+        self.answers.drain(..).for_each(|answer| answer(None));
+        self.forgotten.drain(..).for_each(|shepherd| journal::forget(&self.site.home, shepherd));
+        if !self.changed.is_empty() {
+            let _ = self.site.commits.send(std::mem::take(&mut self.changed).into());
+        }
+        Ok(())
+    }
+}

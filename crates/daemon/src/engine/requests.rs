@@ -1,0 +1,239 @@
+//! From a request's ids and names to the core's terms.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::ControlFlow;
+
+use qyard_core::{Command, Core, Modification, NewJob, Ticket};
+use qyard_model::api::{Action, After, Amendment, ControlResult, JobOptions, Submission};
+use qyard_model::ledger::{Dependency, Scope};
+use qyard_model::{
+    Bytes, Environment, JobId, JobRef, Refusal, Target, Tasks, Time, UserId, limits,
+};
+use qyard_store::{Error, Filter, Result, Store};
+
+use super::{Engine, Reply};
+use crate::site::Site;
+
+/// A submission that is sound in itself.
+pub(crate) struct Admission {
+    job: NewJob,
+    after: Vec<After>,
+}
+
+impl Admission {
+    pub(crate) fn new(
+        site: &Site,
+        owner: UserId,
+        mut submission: Submission,
+    ) -> std::result::Result<Self, Refusal> {
+        let (queue, hold) = (site.queue(submission.queue.as_deref())?, submission.hold);
+        let after = submission.options.after.take().unwrap_or_default();
+        let (payload, settings) = submission.into_payload()?;
+        // It is only a hint, so it may differ between builds.
+        let mut hasher = DefaultHasher::new();
+        (
+            owner,
+            &payload.spec.command,
+            &payload.spec.folder,
+            &payload.script,
+            &payload.environment.0,
+        )
+            .hash(&mut hasher);
+        let fingerprint = hasher.finish() as i64;
+        Ok(Self {
+            job: NewJob {
+                owner,
+                queue,
+                settings,
+                fingerprint,
+                hold,
+                dependencies: Vec::new(),
+                payload,
+            },
+            after,
+        })
+    }
+}
+
+/// A selection whose names have been looked up. Its ids are resolved in the turn that uses them.
+#[derive(Clone)]
+pub(crate) struct Chosen {
+    pub(crate) caller: UserId,
+    pub(crate) ids: Vec<Target>,
+    pub(crate) filter: Filter,
+}
+
+impl Engine {
+    /// The core, with the store brought level with it.
+    pub(super) fn parts(&mut self) -> Result<(&mut Core, &mut Store)> {
+        self.flush()?;
+        match &mut self.core {
+            Some(core) => Ok((core, &mut self.store)),
+            None => Err(self
+                .trouble
+                .of_storage()
+                .unwrap_or_else(|| {
+                    Refusal::unavailable("the job store is being repaired; try again")
+                })
+                .into()),
+        }
+    }
+
+    /// Answers after the commit. A refusal is an answer; any other error fails the whole turn.
+    pub(super) fn answer<T: Send + 'static>(
+        &mut self,
+        reply: Reply<T>,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<()> {
+        match work(self) {
+            Ok(value) => self.defer(reply, Ok(value)),
+            Err(error) => return self.refuse(reply, error),
+        }
+        Ok(())
+    }
+
+    fn refuse<T: Send + 'static>(&mut self, reply: Reply<T>, error: Error) -> Result<()> {
+        if matches!(error, Error::Refused(_)) || error.is_damaged_record() {
+            self.defer(reply, Err(error.into()));
+            return Ok(());
+        }
+        self.defer(reply, Err(Refusal::unavailable(error.to_string())));
+        Err(error)
+    }
+
+    pub(super) fn submit(
+        &mut self,
+        now: Time,
+        Admission { mut job, after }: Admission,
+    ) -> Result<JobId> {
+        let no_room = self.trouble.of_storage();
+        let (core, store) = self.parts()?;
+        if let Some(key) = &job.payload.key
+            && let Some(earlier) = store.job_with_key(job.owner, key)?
+        {
+            return Ok(earlier);
+        }
+        no_room.map_or(Ok(()), Err)?;
+        job.dependencies = dependencies(store, job.owner, &after)?;
+        let id = core.submit(now, job, &**store)?;
+        tracing::debug!(job = id.0, "submitted");
+        Ok(id)
+    }
+
+    pub(super) fn control(
+        &mut self,
+        now: Time,
+        chosen: &Chosen,
+        action: Action,
+        reply: Reply<ControlResult>,
+    ) -> Result<()> {
+        tracing::debug!(ids = ?chosen.ids, ?action);
+        let (command, scopes, refused) =
+            match self.parts().and_then(|(_, store)| translate(store, chosen, action)) {
+                Ok(translated) => translated,
+                Err(error) => return self.refuse(reply, error),
+            };
+        self.last_ticket += 1;
+        let ticket = Ticket(self.last_ticket);
+        self.tickets.insert(ticket, (reply, refused));
+        let (core, store) = self.parts()?;
+        Ok(core.control(now, ticket, command, scopes, &**store)?)
+    }
+}
+
+fn translate(
+    store: &Store,
+    chosen: &Chosen,
+    action: Action,
+) -> Result<(Command, Vec<Scope>, Vec<Refusal>)> {
+    let selected = store.select(chosen.caller, &chosen.ids)?;
+    // A job that is named gets told why the command does not apply. The rest of history is not read.
+    let unfinished = selected.named.is_empty() && !matches!(action, Action::Retry(_));
+    let mut scopes = Vec::new();
+    store.scan(&selected.ranges, &Filter { unfinished, ..chosen.filter.clone() }, |listed| {
+        ControlFlow::Continue(scopes.push(selected.scope(listed.job.id)))
+    })?;
+    let command = match action {
+        Action::Cancel => Command::Cancel,
+        Action::Hold => Command::Hold,
+        Action::Release => Command::Release,
+        Action::Suspend => Command::Suspend,
+        Action::Resume => Command::Resume,
+        Action::Retry(retry) => Command::Retry(retry),
+        Action::Modify(options) => {
+            Command::Modify(Box::new(modification(store, chosen.caller, *options, &scopes)?))
+        }
+    };
+    Ok((command, scopes, selected.refused))
+}
+
+fn modification(
+    store: &Store,
+    caller: UserId,
+    options: JobOptions,
+    scopes: &[Scope],
+) -> Result<Modification> {
+    if options == JobOptions::default() {
+        return Err(Refusal::invalid(
+            "nothing to modify; `qyard modify --help` lists what can change",
+        )
+        .into());
+    }
+    options.settings(Default::default())?;
+    let dependencies =
+        options.after.as_ref().map(|after| dependencies(store, caller, after)).transpose()?;
+    let amended = scopes.iter().filter(|_| options.name.is_some() || options.affects_launch());
+    let amendments = amended
+        .map(|scope| Ok((scope.job, amendment(store, scope.job, &options)?)))
+        .collect::<Result<_>>()?;
+    Ok(Modification { options, dependencies, amendments })
+}
+
+fn amendment(store: &Store, job: JobId, options: &JobOptions) -> Result<Amendment> {
+    let mut spec = store.spec(job)?;
+    let name = options.name.clone().map_or_else(|| store.name(job), Ok)?;
+    let earlier_name = std::mem::replace(&mut spec.name, name.clone());
+    spec.folder = options.folder.clone().unwrap_or(spec.folder);
+    spec.output = options.output.clone().or(spec.output);
+    spec.error = options.error.clone().or(spec.error);
+    spec.check()?;
+    // Files that `{name}` has already named must stay findable.
+    if store.find_job(job)?.is_some_and(|job| job.started_at.is_some()) {
+        spec.name = earlier_name;
+    }
+    let environment = (!options.environment.is_empty()).then(|| {
+        let entries = store
+            .environment(job)?
+            .entries()
+            .map(Bytes::from)
+            .chain(options.environment.iter().cloned())
+            .collect::<Vec<_>>();
+        Result::Ok(Environment::new(&entries)?)
+    });
+    Ok(Amendment { name, spec, environment: environment.transpose()? })
+}
+
+fn dependencies(store: &Store, caller: UserId, after: &[After]) -> Result<Vec<Dependency>> {
+    let mut found = Vec::new();
+    for &After { id, condition } in after {
+        let mut add = |on, task| {
+            found.push(Dependency { on, task, condition });
+            if found.len() <= limits::DEPENDENCIES {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        };
+        if let JobRef::Range(..) = id.jobs {
+            let selected = store.select(caller, &[id])?;
+            selected.refused.first().cloned().map_or(Ok(()), Err)?;
+            store.scan(&selected.ranges, &Filter::default(), |listed| add(listed.job.id, None))?;
+        } else {
+            let _ = match store.resolve(caller, id)? {
+                (job, Tasks::ALL) => add(job, None),
+                (job, tasks) => tasks.positions().try_for_each(|position| add(job, Some(position))),
+            };
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,101 @@
+//! Facts about this machine and this process.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use qyard_model::{Time, UserId};
+use rustix::fs::{Access, Mode};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
+
+use crate::Doing;
+
+/// What this process may really use: its affinity and its cgroup's quota count.
+pub fn cpus() -> u32 {
+    std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
+}
+
+/// Without the domain.
+pub fn host_name() -> String {
+    let system = rustix::system::uname();
+    system.nodename().to_string_lossy().split('.').next().unwrap_or_default().to_owned()
+}
+
+/// Differs after every restart of the machine.
+pub fn boot_id() -> io::Result<String> {
+    let path = Path::new("/proc/sys/kernel/random/boot_id");
+    Ok(std::fs::read_to_string(path).doing("read", path)?.trim().to_owned())
+}
+
+pub fn user() -> UserId {
+    UserId(rustix::process::geteuid().as_raw())
+}
+
+/// May ask a directory server, and so may be slow.
+pub fn user_name(user: UserId) -> Option<String> {
+    nix::unistd::User::from_uid(user.0.into()).ok().flatten().map(|found| found.name)
+}
+
+/// `None` where the file system does not say.
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    let found = rustix::fs::statvfs(path).ok().filter(|found| found.f_blocks > 0)?;
+    let is_out_of_inodes = found.f_files > 0 && found.f_favail == 0;
+    Some(if is_out_of_inodes { 0 } else { found.f_bavail.saturating_mul(found.f_frsize) })
+}
+
+/// Only for a process with one thread: reading the mask means changing it for a moment.
+pub fn umask() -> u32 {
+    let mask = rustix::process::umask(Mode::from_raw_mode(0o077));
+    rustix::process::umask(mask);
+    mask.as_raw_mode()
+}
+
+pub fn may_execute(path: &Path) -> bool {
+    rustix::fs::access(path, Access::EXEC_OK).is_ok()
+}
+
+pub fn random() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+/// Hands memory that the allocator no longer uses back to the kernel.
+pub fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim has no preconditions and takes the allocator's own locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// A descriptor that becomes readable at a time of day, also across clock steps and sleep.
+pub struct Alarm(OwnedFd);
+
+impl Alarm {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(timerfd_create(
+            TimerfdClockId::Realtime,
+            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+        )?))
+    }
+
+    pub fn descriptor(&self) -> io::Result<OwnedFd> {
+        self.0.try_clone()
+    }
+
+    /// Replaces the earlier setting, and silences it if it has gone off.
+    pub fn set(&self, at: Option<Time>) -> io::Result<()> {
+        let it_value =
+            at.and_then(|at| Timespec::try_from(at.since(Time(0))).ok()).unwrap_or_default();
+        timerfd_settime(
+            &self.0,
+            TimerfdTimerFlags::ABSTIME,
+            &Itimerspec { it_interval: Timespec::default(), it_value },
+        )?;
+        Ok(())
+    }
+}

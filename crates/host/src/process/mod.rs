@@ -1,0 +1,88 @@
+//! Starting, finding and signalling processes.
+
+pub(crate) mod mark;
+pub(crate) mod spawn;
+pub(crate) mod tree;
+
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use nix::sys::signal::{SigHandler, Signal, signal};
+use qyard_model::Exit;
+use rustix::process::Pid;
+
+/// `SIGKILL` for 9.
+pub fn signal_name(number: u8) -> String {
+    Signal::try_from(i32::from(number))
+        .map_or_else(|_| format!("signal {number}"), |signal| signal.as_str().into())
+}
+
+/// Closes all but the standard streams, or `$(qyard submit ...)` would wait for the daemon to end.
+/// Call it before this process opens anything that it keeps.
+pub(crate) fn close_inherited() -> io::Result<()> {
+    for number in
+        tree::numbered_entries("/proc/self/fd")?.filter(|number| *number > 2).collect::<Vec<_>>()
+    {
+        // SAFETY: nothing in this process owns a descriptor yet. The one that listed the folder
+        // is closed already, and closing it again only fails.
+        unsafe { libc::close(number) };
+    }
+    Ok(())
+}
+
+/// Undoes what `nohup`, a shell's `&` and Rust's start-up ignore, so that jobs do not inherit it.
+pub(crate) fn default_all_signals() {
+    for number in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs no code of ours. It merely fails for KILL and STOP.
+        unsafe { libc::signal(number, libc::SIG_DFL) };
+    }
+}
+
+/// Makes a write past `ulimit -f` an error like that of a full disk, and not the end.
+pub(crate) fn survive_file_size_limit() -> io::Result<()> {
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe { signal(Signal::SIGXFSZ, SigHandler::SigIgn) }?;
+    Ok(())
+}
+
+pub(crate) enum Reaped {
+    /// The usage is of the child and of all that it had itself waited for.
+    Child {
+        pid: Pid,
+        exit: Exit,
+        cpu_micros: i64,
+        peak_memory_bytes: i64,
+    },
+    NoneEnded,
+    NoChildren,
+}
+
+/// Collects one child that has ended, without waiting.
+pub(crate) fn reap() -> Reaped {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain integers, for which zero is a value.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: both pointers are to locals of the right types.
+    let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage) };
+    let pid = match pid {
+        // With WNOHANG and valid flags, the only failure is ECHILD.
+        ..0 => return Reaped::NoChildren,
+        pid => Pid::from_raw(pid),
+    };
+    let Some(pid) = pid else { return Reaped::NoneEnded };
+    let status = ExitStatus::from_raw(status);
+    let exit = status.code().map_or_else(
+        || Exit::Signal(status.signal().unwrap_or(0) as u8),
+        |code| Exit::Code(code as u8),
+    );
+    #[allow(clippy::useless_conversion, reason = "these are narrower on 32-bit targets")]
+    let (cpu_micros, peak_memory_bytes) = (
+        [usage.ru_utime, usage.ru_stime]
+            .iter()
+            .map(|time| i64::from(time.tv_sec) * 1_000_000 + i64::from(time.tv_usec))
+            .sum(),
+        i64::from(usage.ru_maxrss) * 1024,
+    );
+    Reaped::Child { pid, exit, cpu_micros, peak_memory_bytes }
+}

@@ -1,0 +1,232 @@
+//! Starting a job's process.
+//!
+//! The child shares the shepherd's memory until it calls `execve`, as after `vfork`, so no page
+//! tables are copied. Unlike after `vfork`, the shepherd goes on meanwhile: a child stuck on a
+//! FIFO or a hung mount can still be timed out and cancelled. The price is that the child may
+//! only read its `Plan` and make raw system calls. It must not allocate, lock or touch `errno`.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::io;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use qyard_model::{StartFailure, StartStep};
+use rustix::fs::{Access, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::Pid;
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stdout};
+use syscalls::{Sysno, syscall};
+
+const STACK_BYTES: usize = 64 << 10;
+
+/// What all the tasks of a grant have in common.
+pub(crate) struct Program {
+    /// The paths to try, in the order of `PATH`.
+    pub(crate) candidates: Vec<CString>,
+    pub(crate) arguments: Vec<CString>,
+    pub(crate) environment: Vec<CString>,
+    pub(crate) folder: CString,
+    pub(crate) umask: u32,
+    pub(crate) source: Source,
+}
+
+pub(crate) enum Source {
+    Inherited,
+    Pipe(CString),
+    /// Takes standard output and error too.
+    Terminal(CString),
+}
+
+pub(crate) enum Sink {
+    Inherited,
+    /// Must be open when `spawn` is called.
+    Descriptor(RawFd),
+    File {
+        path: CString,
+        /// Made if they are missing, outermost first.
+        folders: Vec<CString>,
+        truncate: bool,
+    },
+    SameAsStdout,
+}
+
+pub(crate) struct Plan {
+    pub(crate) program: Rc<Program>,
+    pub(crate) more_environment: Vec<CString>,
+    pub(crate) stdout: Sink,
+    pub(crate) stderr: Sink,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kinship {
+    Child,
+    /// A child of this process's parent, and so none of this subreaper's business.
+    Sibling,
+}
+
+struct Shared {
+    plan: Plan,
+    arguments: Vec<*const c_char>,
+    environment: Vec<*const c_char>,
+    /// Zero, or the failed step's number plus one in the high half and `errno` in the low.
+    failure: AtomicI32,
+}
+
+const STEPS: [StartStep; 7] = {
+    use StartStep::*;
+    [Process, Folder, Input, Output, Error, Program, Interpreter]
+};
+
+/// Dropping it leaks the memory that the child may still be using; `reaped` frees it.
+pub(crate) struct Child {
+    pub(crate) pid: Pid,
+    memory: ManuallyDrop<(Rc<Shared>, Vec<MaybeUninit<u128>>)>,
+}
+
+impl Child {
+    /// Says why the program did not start, if it did not.
+    ///
+    /// # Safety
+    /// The process must have been waited for.
+    pub(crate) unsafe fn reaped(self) -> Option<StartFailure> {
+        let (shared, _stack) = ManuallyDrop::into_inner(self.memory);
+        let failure = shared.failure.load(Ordering::Acquire);
+        let step = STEPS.get((failure >> 16).checked_sub(1)? as usize)?;
+        Some(StartFailure { step: *step, errno: failure & 0xffff })
+    }
+}
+
+/// The caller has every signal blocked, and no handlers that could run in the child.
+pub(crate) fn spawn(plan: Plan, kinship: Kinship) -> io::Result<Child> {
+    fn pointers<'a>(words: impl Iterator<Item = &'a CString>) -> Vec<*const c_char> {
+        words.map(|word| word.as_ptr()).chain([std::ptr::null()]).collect()
+    }
+    let arguments = pointers(plan.program.arguments.iter());
+    let environment = pointers(plan.program.environment.iter().chain(&plan.more_environment));
+    let shared = Rc::new(Shared { plan, arguments, environment, failure: AtomicI32::new(0) });
+    let mut stack: Vec<MaybeUninit<u128>> = Vec::with_capacity(STACK_BYTES / 16);
+    let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
+    let flags = libc::CLONE_VM
+        | libc::SIGCHLD
+        | if kinship == Kinship::Sibling { libc::CLONE_PARENT } else { 0 };
+    // SAFETY: the stack is aligned and the child's alone. It and `shared` are neither changed nor
+    // freed until the child is reaped, and `child_main` keeps to the rules at the top of this file.
+    let pid = unsafe {
+        libc::clone(child_main, top.cast(), flags, Rc::as_ptr(&shared).cast_mut().cast())
+    };
+    let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
+    Ok(Child { pid, memory: ManuallyDrop::new((shared, stack)) })
+}
+
+extern "C" fn child_main(argument: *mut c_void) -> c_int {
+    // SAFETY: `spawn` passes a `Shared` that outlives this process's use of the address space.
+    let shared = unsafe { &*argument.cast::<Shared>() };
+    let (step, errno) = match prepare(&shared.plan) {
+        Ok(()) => execute(shared),
+        Err(failure) => failure,
+    };
+    let number = STEPS.iter().position(|known| *known == step).unwrap_or(0) as i32;
+    shared.failure.store((number + 1) << 16 | errno.raw_os_error(), Ordering::Release);
+    127
+}
+
+type Failure = (StartStep, Errno);
+
+fn prepare(plan: &Plan) -> Result<(), Failure> {
+    let during = |step| move |errno| (step, errno);
+    let program = &*plan.program;
+    // A group of its own, so that `kill 0` in the job spares the shepherd.
+    match program.source {
+        Source::Terminal(_) => rustix::process::setsid().map(drop),
+        _ => rustix::process::setpgid(None, None),
+    }
+    .map_err(during(StartStep::Process))?;
+    let no_signals = 0u64;
+    // SAFETY: the kernel reads one signal set, of the size given, from a local.
+    let _ = unsafe {
+        syscall!(
+            Sysno::rt_sigprocmask,
+            libc::SIG_SETMASK,
+            &raw const no_signals,
+            0,
+            size_of::<u64>()
+        )
+    };
+    rustix::process::umask(Mode::from_raw_mode(program.umask));
+    rustix::process::chdir(program.folder.as_c_str()).map_err(during(StartStep::Folder))?;
+    connect_input(&program.source).map_err(during(StartStep::Input))?;
+    redirect(&plan.stdout, |fd| dup2_stdout(fd)).map_err(during(StartStep::Output))?;
+    redirect(&plan.stderr, |fd| dup2_stderr(fd)).map_err(during(StartStep::Error))
+}
+
+fn open(path: &CStr, flags: OFlags) -> Result<OwnedFd, Errno> {
+    rustix::fs::open(path, flags | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::from_raw_mode(0o666))
+}
+
+fn connect_input(source: &Source) -> Result<(), Errno> {
+    match source {
+        Source::Inherited => Ok(()),
+        Source::Pipe(path) => dup2_stdin(open(path, OFlags::RDONLY)?),
+        Source::Terminal(path) => {
+            let terminal = open(path, OFlags::RDWR)?;
+            rustix::process::ioctl_tiocsctty(&terminal)?;
+            dup2_stdin(&terminal).and(dup2_stdout(&terminal)).and(dup2_stderr(&terminal))
+        }
+    }
+}
+
+fn redirect(sink: &Sink, install: impl Fn(BorrowedFd) -> Result<(), Errno>) -> Result<(), Errno> {
+    match sink {
+        Sink::Inherited => Ok(()),
+        Sink::SameAsStdout => install(stdout()),
+        // SAFETY: it was open at the clone, and this process has its own copy of the table.
+        Sink::Descriptor(number) => install(unsafe { BorrowedFd::borrow_raw(*number) }),
+        Sink::File { path, folders, truncate } => {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND;
+            let flags = if *truncate { flags | OFlags::TRUNC } else { flags };
+            let file = match open(path, flags) {
+                Err(Errno::NOENT) => {
+                    folders.iter().try_for_each(|folder| {
+                        match rustix::fs::mkdir(folder.as_c_str(), Mode::from_raw_mode(0o777)) {
+                            Err(Errno::EXIST) => Ok(()),
+                            result => result,
+                        }
+                    })?;
+                    open(path, flags)
+                }
+                file => file,
+            };
+            install(std::os::fd::AsFd::as_fd(&file?))
+        }
+    }
+}
+
+/// Returns only if no candidate could be run.
+fn execute(shared: &Shared) -> Failure {
+    let mut failure = (StartStep::Program, Errno::NOENT);
+    for path in &shared.plan.program.candidates {
+        // SAFETY: the path is a C string, and both lists are of C strings and end with a null.
+        let result = unsafe {
+            syscall!(
+                Sysno::execve,
+                path.as_ptr(),
+                shared.arguments.as_ptr(),
+                shared.environment.as_ptr()
+            )
+        };
+        match result
+            .map_or_else(|errno| Errno::from_raw_os_error(errno.into_raw()), |_| Errno::INVAL)
+        {
+            Errno::NOENT | Errno::NOTDIR => {}
+            Errno::ACCESS => failure.1 = Errno::ACCESS,
+            errno => return (StartStep::Program, errno),
+        }
+    }
+    let exists = |path: &CString| rustix::fs::access(path.as_c_str(), Access::EXISTS).is_ok();
+    if failure.1 == Errno::NOENT && shared.plan.program.candidates.iter().any(exists) {
+        failure.0 = StartStep::Interpreter;
+    }
+    failure
+}

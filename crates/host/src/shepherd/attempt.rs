@@ -1,0 +1,180 @@
+//! One running attempt: its clock, its processes and their end.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use qyard_model::shepherd::{AttemptId, Steering};
+use qyard_model::{Exit, Outcome, Reason, Run, Time};
+use rustix::process::Signal;
+
+use crate::process::spawn::{Child, Kinship, Plan, spawn};
+use crate::process::{Reaped, reap, tree};
+
+/// An attempt that ends sooner is only ever reported as ended.
+const ANNOUNCE_AFTER: Duration = Duration::from_millis(10);
+/// For what the program leaves behind to end by itself, as the `tee` in `exec > >(tee log)` does.
+const LINGER: Duration = Duration::from_millis(250);
+/// From TERM to KILL.
+const GRACE: Duration = Duration::from_secs(5);
+/// KILL is repeated, as a process may have forked just before it.
+const KILL_EVERY: Duration = Duration::from_millis(50);
+const SAMPLE_EVERY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
+
+pub(super) struct Attempt {
+    pub(super) id: AttemptId,
+    pub(super) started_at: Time,
+    pub(super) announced: bool,
+    /// Until it is reaped.
+    program: Option<Child>,
+    began: Instant,
+    suspended_since: Option<Instant>,
+    suspended_for: Duration,
+    time_limit: Option<Duration>,
+    ending: Option<(Instant, Signal)>,
+    next_sample: Instant,
+    exit: Option<Exit>,
+    reason: Option<Reason>,
+    run: Run,
+}
+
+impl Attempt {
+    pub(super) fn start(
+        id: AttemptId,
+        started_at: Time,
+        plan: Plan,
+        time_limit: Option<Duration>,
+    ) -> std::io::Result<Self> {
+        let began = Instant::now();
+        Ok(Self {
+            id,
+            started_at,
+            announced: false,
+            program: Some(spawn(plan, Kinship::Child)?),
+            began,
+            suspended_since: None,
+            suspended_for: Duration::ZERO,
+            time_limit,
+            ending: None,
+            next_sample: began + SAMPLE_EVERY.0,
+            exit: None,
+            reason: None,
+            run: Run::default(),
+        })
+    }
+
+    pub(super) fn is_due_for_announcing(&self) -> bool {
+        !self.announced && self.began.elapsed() >= ANNOUNCE_AFTER
+    }
+
+    fn limit_at(&self) -> Option<Instant> {
+        let is_counting = self.suspended_since.is_none() && self.ending.is_none();
+        self.began.checked_add(self.suspended_for + self.time_limit.filter(|_| is_counting)?)
+    }
+
+    /// When `keep_time` next has something to do.
+    pub(super) fn deadline(&self) -> Instant {
+        let announce_at = (!self.announced).then(|| self.began + ANNOUNCE_AFTER);
+        [announce_at, self.limit_at(), self.ending.map(|(at, _)| at)]
+            .into_iter()
+            .flatten()
+            .fold(self.next_sample, Instant::min)
+    }
+
+    pub(super) fn keep_time(&mut self) {
+        let now = Instant::now();
+        if self.limit_at().is_some_and(|at| at <= now) {
+            self.end_for(Reason::TimeLimit);
+        }
+        if let Some((_, signal)) = self.ending.filter(|(at, _)| *at <= now) {
+            self.signal_to_end(signal);
+        }
+        if self.next_sample <= now {
+            // The kernel knows the peak of each process, but not that of their sum.
+            let together = tree::memory_above(&tree::descendants(), self.run.peak_memory_bytes);
+            self.run.peak_memory_bytes = self.run.peak_memory_bytes.max(together.unwrap_or(0));
+            let pause = ((now - self.began) / 2).clamp(SAMPLE_EVERY.0, SAMPLE_EVERY.1);
+            self.next_sample = now + pause.max(now.elapsed() * 200);
+        }
+    }
+
+    pub(super) fn steer(&mut self, steering: Steering) {
+        self.time_limit = steering.time_limit;
+        if steering.cancelled {
+            self.cancel();
+        } else if !steering.suspended {
+            self.resume();
+        } else if self.suspended_since.is_none() && self.ending.is_none() {
+            self.suspended_since = Some(Instant::now());
+            // A process may fork before it is stopped, so go on until no new one turns up.
+            let mut stopped = HashSet::new();
+            let mut stop_new = || {
+                let new: Vec<_> = tree::descendants()
+                    .into_iter()
+                    .filter(|stat| stopped.insert(stat.process))
+                    .collect();
+                new.iter().for_each(|stat| stat.process.signal(Signal::STOP));
+                !new.is_empty()
+            };
+            while stop_new() {}
+        }
+    }
+
+    pub(super) fn cancel(&mut self) {
+        self.end_for(Reason::Cancelled);
+    }
+
+    fn resume(&mut self) {
+        if let Some(since) = self.suspended_since.take() {
+            self.suspended_for += since.elapsed();
+            // Children first, so that a parent does not find them stopped.
+            tree::descendants().iter().rev().for_each(|stat| stat.process.signal(Signal::CONT));
+        }
+    }
+
+    /// Once the program has exited or is being ended, its outcome stands.
+    fn end_for(&mut self, reason: Reason) {
+        if self.ending.is_none() {
+            self.reason = Some(reason);
+            self.signal_to_end(Signal::TERM);
+        }
+    }
+
+    fn signal_to_end(&mut self, signal: Signal) {
+        tree::descendants().iter().for_each(|stat| stat.process.signal(signal));
+        self.resume();
+        let pause = if signal == Signal::TERM { GRACE } else { KILL_EVERY };
+        self.ending = Some((Instant::now() + pause, Signal::KILL));
+    }
+
+    /// Collects the processes that have ended, and gives the result once none is left.
+    pub(super) fn reap(&mut self) -> Option<(Outcome, Run)> {
+        loop {
+            match reap() {
+                Reaped::Child { pid, exit, cpu_micros, peak_memory_bytes } => {
+                    self.run.cpu_micros += cpu_micros;
+                    self.run.peak_memory_bytes = self.run.peak_memory_bytes.max(peak_memory_bytes);
+                    if let Some(program) = self.program.take_if(|program| program.pid == pid) {
+                        // SAFETY: `reap` has just waited for this very process.
+                        self.run.start_failure = unsafe { program.reaped() };
+                        self.exit = Some(exit);
+                        self.ending.get_or_insert_with(|| (Instant::now() + LINGER, Signal::TERM));
+                    }
+                }
+                Reaped::NoneEnded => return None,
+                Reaped::NoChildren => return Some(self.result()),
+            }
+        }
+    }
+
+    fn result(&self) -> (Outcome, Run) {
+        let wall = self.suspended_since.unwrap_or_else(Instant::now) - self.began;
+        let run = Run {
+            wall_micros: wall.saturating_sub(self.suspended_for).as_micros() as i64,
+            ..self.run
+        };
+        match run.start_failure {
+            Some(_) => (Outcome::without_exit(Reason::StartFailed), run),
+            None => (Outcome { exit: self.exit, reason: self.reason }, run),
+        }
+    }
+}

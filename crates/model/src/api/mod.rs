@@ -1,0 +1,9 @@
+//! What the HTTP API carries.
+//!
+//! Requests refuse unknown fields, so that an older daemon never drops a newer option in silence.
+
+mod requests;
+mod views;
+
+pub use requests::*;
+pub use views::*;

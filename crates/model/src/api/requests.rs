@@ -1,0 +1,280 @@
+use std::time::Duration;
+
+use bstr::ByteSlice;
+use serde::{Deserialize, Serialize};
+
+use crate::ledger::Payload;
+use crate::spec::check_word;
+use crate::{
+    Bytes, Condition, Environment, Indices, Input, OutputPattern, Refusal, Settings, Spec, State,
+    Stream, Target, Time, limits, printable,
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Submission {
+    /// Made up by the client. A repeat with the same key gets the same job.
+    pub key: Option<String>,
+    pub command: Vec<Bytes>,
+    /// Copied to a file, whose path is in `QYARD_SCRIPT` and at `script_at` in the command.
+    pub script: Option<Bytes>,
+    pub script_at: Option<usize>,
+    /// What lists show as the command, where that says more than `command`.
+    pub summary: Option<Bytes>,
+    pub umask: Option<u32>,
+    pub input: Option<Input>,
+    pub queue: Option<String>,
+    pub array: Option<Indices>,
+    /// One task for each line. Every line ends with a newline.
+    pub lines: Option<Bytes>,
+    pub hold: bool,
+    pub options: JobOptions,
+}
+
+/// What `submit` sets and `modify` changes. What is absent has its default, or stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobOptions {
+    pub name: Option<Bytes>,
+    pub priority: Option<i32>,
+    pub cpus: Option<u32>,
+    /// 0 for no limit.
+    pub time_limit_seconds: Option<f64>,
+    pub start_at: Option<Time>,
+    pub retries: Option<u32>,
+    /// 0 for no limit.
+    pub at_once: Option<u32>,
+    pub after: Option<Vec<After>>,
+    pub folder: Option<Bytes>,
+    pub output: Option<OutputPattern>,
+    pub error: Option<OutputPattern>,
+    /// `NAME=VALUE` entries. `modify` adds them to the job's.
+    pub environment: Vec<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct After {
+    pub id: Target,
+    pub condition: Condition,
+}
+
+impl JobOptions {
+    pub fn settings(&self, base: Settings) -> Result<Settings, Refusal> {
+        let time_limit = match self.time_limit_seconds.map(Duration::try_from_secs_f64) {
+            None => base.time_limit,
+            Some(Ok(Duration::ZERO)) => None,
+            Some(Ok(limit)) if limit <= limits::DURATION => Some(limit),
+            Some(_) => return Err(Refusal::invalid("a time limit lies between 0 and 100 years")),
+        };
+        if self.cpus == Some(0) {
+            return Err(Refusal::invalid("a job needs at least 1 CPU"));
+        }
+        if self.retries > Some(limits::RETRIES) {
+            return Err(Refusal::invalid(format!(
+                "retries are over the limit of {}",
+                limits::RETRIES
+            )));
+        }
+        Ok(Settings {
+            priority: self.priority.unwrap_or(base.priority),
+            cpus: self.cpus.unwrap_or(base.cpus),
+            time_limit,
+            start_at: self.start_at.or(base.start_at),
+            retries: self.retries.unwrap_or(base.retries),
+            at_once: self.at_once.or(base.at_once).filter(|at_once| *at_once > 0),
+        })
+    }
+
+    /// Whether these options touch what only a task that has yet to start can take up.
+    pub fn affects_launch(&self) -> bool {
+        let places = self.folder.is_some() || self.output.is_some() || self.error.is_some();
+        let terms = self.cpus.is_some() || self.start_at.is_some() || self.after.is_some();
+        places || terms || !self.environment.is_empty()
+    }
+}
+
+/// The new stored parts of a modified job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Amendment {
+    pub name: Bytes,
+    pub spec: Spec,
+    pub environment: Option<Environment>,
+}
+
+const SUMMARY_CHARS: usize = 80;
+
+impl Submission {
+    /// Checks all that can be checked without the daemon's state.
+    pub fn into_payload(self) -> Result<(Payload, Settings), Refusal> {
+        let settings = self.options.settings(Settings::default())?;
+        let environment = Environment::new(&self.options.environment)?;
+        limits::check_size("the key", self.key.as_ref().map_or(0, String::len), limits::KEY_BYTES)?;
+        limits::check_size(
+            "the script",
+            self.script.as_ref().map_or(0, |s| s.len()),
+            limits::SCRIPT_BYTES,
+        )?;
+        let array = match (&self.lines, self.array) {
+            (Some(_), Some(_)) => {
+                return Err(Refusal::invalid("a job cannot have both an array and lines"));
+            }
+            (Some(lines), None) => Some(format!("1-{}", count_lines(lines)?).parse()?),
+            (None, array) => array,
+        };
+        if array.is_none() && settings.at_once.is_some() {
+            return Err(Refusal::invalid("only an array can limit how many tasks run at once"));
+        }
+        if self.script.is_none() && self.script_at.is_some() {
+            return Err(Refusal::invalid("script_at needs a script"));
+        }
+        let program = self.command.first().and_then(|program| program.rsplit_str("/").next());
+        let spec = Spec {
+            name: self.options.name.unwrap_or_else(|| program.unwrap_or_default().into()),
+            command: self.command,
+            script_at: self.script_at,
+            folder: self
+                .options
+                .folder
+                .ok_or_else(|| Refusal::invalid("the job has no folder to run in"))?,
+            umask: self.umask.unwrap_or(0o077),
+            input: self.input,
+            output: self.options.output,
+            error: self.options.error,
+            array,
+            has_lines: self.lines.is_some(),
+        };
+        spec.check()?;
+        let mut summary =
+            self.summary.map_or_else(|| spec.command_line(), |text| printable(&text).into_owned());
+        if let Some((cut, _)) = summary.char_indices().nth(SUMMARY_CHARS) {
+            summary.replace_range(cut.., "...");
+        }
+        Ok((
+            Payload {
+                key: self.key,
+                spec,
+                summary,
+                environment,
+                script: self.script,
+                lines: self.lines,
+            },
+            settings,
+        ))
+    }
+}
+
+fn count_lines(lines: &[u8]) -> Result<usize, Refusal> {
+    limits::check_size("the list of lines", lines.len(), limits::LINES_BYTES)?;
+    let lines = lines
+        .strip_suffix(b"\n")
+        .ok_or_else(|| Refusal::invalid("lines must end with a newline"))?;
+    lines.split_str("\n").try_fold(0, |count, line| {
+        check_word("a line", line, limits::LINE_BYTES).map(|()| count + 1)
+    })
+}
+
+/// Jobs named by id, or else all of the caller's, narrowed by the filters.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Selection {
+    pub ids: Vec<Target>,
+    /// Needed where there are no ids and no filters, so that an empty list never means everything.
+    pub all: bool,
+    /// May have `*`, `?` and `[...]`.
+    pub name: Option<Bytes>,
+    pub queue: Option<String>,
+    pub user: Option<String>,
+    pub states: Vec<State>,
+}
+
+impl Selection {
+    pub fn of(target: impl Into<Target>) -> Self {
+        Self { ids: vec![target.into()], ..Self::default() }
+    }
+
+    pub fn has_filters(&self) -> bool {
+        self.name.is_some()
+            || self.queue.is_some()
+            || self.user.is_some()
+            || !self.states.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ids.is_empty() && !self.all && !self.has_filters()
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Control {
+    pub jobs: Selection,
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Action {
+    Cancel,
+    Hold,
+    Release,
+    Suspend,
+    Resume,
+    Retry(Retry),
+    Modify(Box<JobOptions>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retry {
+    /// Which finished tasks run again.
+    pub states: Vec<State>,
+    pub ignore_dependencies: bool,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self { states: vec![State::Failed, State::Cancelled], ignore_dependencies: false }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listing {
+    pub jobs: Selection,
+    /// Of the finished jobs, only this many, the latest to end.
+    pub latest_finished: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Prune {
+    pub jobs: Selection,
+    #[serde(default)]
+    pub ended_before: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TaskQuery {
+    /// The lowest index wanted.
+    pub from: Option<u32>,
+    pub state: Option<State>,
+    /// At most `TaskQuery::PAGE`, which is the default.
+    pub limit: Option<u32>,
+}
+
+impl TaskQuery {
+    pub const PAGE: u32 = 1000;
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OutputQuery {
+    pub stream: Stream,
+    /// The latest by default.
+    pub attempt: Option<u32>,
+    pub offset: u64,
+    /// Keep sending until the attempt has ended.
+    pub follow: bool,
+}

@@ -1,0 +1,166 @@
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, IntoStaticStr};
+
+use crate::{Bytes, Condition, Indices, JobId, Reason, Refusal, State, Tally, Target, Time};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Submitted {
+    pub id: JobId,
+}
+
+/// One row of a list. It borrows its text, as lists can have a million rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobRow<'a> {
+    pub id: Target,
+    #[serde(borrow)]
+    pub name: Cow<'a, str>,
+    #[serde(borrow)]
+    pub user: Cow<'a, str>,
+    #[serde(borrow)]
+    pub queue: Cow<'a, str>,
+    pub host: Option<Cow<'a, str>>,
+    pub state: State,
+    pub reason: Option<Reason>,
+    pub exit_code: Option<u8>,
+    pub signal: Option<u8>,
+    pub priority: i32,
+    pub cpus: u32,
+    pub submitted_at: Time,
+    pub started_at: Option<Time>,
+    pub ended_at: Option<Time>,
+    /// Only of an array.
+    pub tasks: Option<Tally>,
+    #[serde(borrow)]
+    pub summary: Cow<'a, str>,
+}
+
+/// Everything about a job, or about some tasks of an array.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobDetail<'a> {
+    #[serde(flatten, borrow)]
+    pub row: JobRow<'a>,
+    /// The reason as a sentence; for a job that could not start, the exact cause.
+    pub message: Option<String>,
+    pub command: Vec<Bytes>,
+    pub command_line: String,
+    pub folder: Bytes,
+    pub array: Option<Indices>,
+    pub at_once: Option<u32>,
+    pub line: Option<Bytes>,
+    pub time_limit_seconds: Option<f64>,
+    pub start_at: Option<Time>,
+    pub retries: u32,
+    pub attempt: Option<u32>,
+    pub after: Vec<DependencyView>,
+    /// The files that `-o` and `-e` name.
+    pub output: Option<Bytes>,
+    pub error: Option<Bytes>,
+    /// Summed over the finished tasks; the peak is the highest.
+    pub wall_seconds: Option<f64>,
+    pub cpu_seconds: Option<f64>,
+    pub peak_memory_bytes: Option<i64>,
+    pub timeline: Vec<Event>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct DependencyView {
+    pub id: Target,
+    pub condition: Condition,
+    pub met: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub at: Time,
+    pub event: EventKind,
+    pub detail: Option<String>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum EventKind {
+    Submitted,
+    Held,
+    Released,
+    Modified,
+    Started,
+    Suspended,
+    Resumed,
+    CancelRequested,
+    Retried,
+    Ended,
+}
+
+/// One task, or neighbouring tasks that stand alike.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TaskRow {
+    pub id: Target,
+    pub count: u32,
+    pub attempt: u32,
+    pub state: State,
+    pub reason: Option<Reason>,
+    pub exit_code: Option<u8>,
+    pub signal: Option<u8>,
+    pub started_at: Option<Time>,
+    pub ended_at: Option<Time>,
+    pub cpu_seconds: Option<f64>,
+    pub peak_memory_bytes: Option<i64>,
+    /// Sizes of the output that the daemon keeps, once the attempt has ended.
+    pub stdout_bytes: Option<i64>,
+    pub stderr_bytes: Option<i64>,
+}
+
+impl TaskRow {
+    /// Where the page after this row starts.
+    pub fn next_index(&self) -> Option<u32> {
+        self.id.indices?.1.checked_add(1)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ControlResult {
+    pub changed: Vec<JobId>,
+    /// Dependents that a retry brought back.
+    pub revived: Vec<JobId>,
+    pub refused: Vec<Refusal>,
+}
+
+/// One line of the answer to a wait. Counts are of tasks; a plain job is one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub done: bool,
+    pub total: u64,
+    pub finished: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+    pub held: u64,
+    /// Once done, the first few jobs that did not succeed.
+    pub unsuccessful: Vec<JobId>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Pruned {
+    pub jobs: u64,
+    pub refused: Vec<Refusal>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    pub version: String,
+    pub host: String,
+    pub home: Bytes,
+    pub log: Bytes,
+    pub started_at: Time,
+    pub cpus: u32,
+    pub cpus_in_use: u32,
+    pub unfinished_jobs: u64,
+    pub keep_seconds: u64,
+    /// Why the daemon takes or starts no jobs just now.
+    pub trouble: Option<String>,
+}

@@ -1,0 +1,159 @@
+//! The names of jobs, tasks and the other things that records point to.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{Refusal, serde_as_text};
+
+/// Never repeats within a store. A string in JSON, so that it can later name a host too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId(pub i64);
+
+impl JobId {
+    pub const MIN: Self = Self(0);
+    pub const MAX: Self = Self(i64::MAX);
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl FromStr for JobId {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().map(Self)
+    }
+}
+
+serde_as_text!(JobId);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShepherdId(pub i64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct UserId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueId(pub u32);
+
+/// A run of a job's tasks, by position: the first task is 0 whatever the array's indices are, and
+/// a plain job is one task. Both ends are included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tasks {
+    pub first: u32,
+    pub last: u32,
+}
+
+impl Tasks {
+    pub const ALL: Self = Self { first: 0, last: u32::MAX - 1 };
+
+    pub fn one(position: u32) -> Self {
+        Self { first: position, last: position }
+    }
+
+    pub fn count(self) -> u32 {
+        self.last - self.first + 1
+    }
+
+    pub fn positions(self) -> std::ops::RangeInclusive<u32> {
+        self.first..=self.last
+    }
+
+    pub fn overlap(self, other: Self) -> Option<Self> {
+        let (first, last) = (self.first.max(other.first), self.last.min(other.last));
+        (first <= last).then_some(Self { first, last })
+    }
+
+    /// What is left before and after `inner`, which lies within `self`.
+    pub fn without(self, inner: Self) -> impl Iterator<Item = Self> {
+        let before = (self.first < inner.first).then(|| Self { last: inner.first - 1, ..self });
+        let after = (inner.last < self.last).then(|| Self { first: inner.last + 1, ..self });
+        before.into_iter().chain(after)
+    }
+}
+
+/// An id as people type it: `12`, `12-20`, `last`, `12_3` or `12_3-7`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub jobs: JobRef,
+    /// The lowest and highest array index meant.
+    pub indices: Option<(u32, u32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobRef {
+    One(JobId),
+    Range(JobId, JobId),
+    /// The caller's latest submission.
+    Last,
+}
+
+impl From<JobId> for Target {
+    fn from(job: JobId) -> Self {
+        Self { jobs: JobRef::One(job), indices: None }
+    }
+}
+
+/// Reads `N` or `N-M`, in plain digits and ascending order.
+pub(crate) fn parse_bounds<T: FromStr + Ord>(text: &str) -> Option<(T, T)> {
+    let number =
+        |digits: &str| digits.bytes().all(|b| b.is_ascii_digit()).then(|| digits.parse().ok())?;
+    let (low, high) = text.split_once('-').unwrap_or((text, text));
+    Some((number(low)?, number(high)?)).filter(|(low, high)| low <= high)
+}
+
+impl FromStr for Target {
+    type Err = Refusal;
+
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        let parse = || {
+            let (jobs, indices) = match text.split_once('_') {
+                Some((jobs, indices)) => (jobs, Some(parse_bounds(indices)?)),
+                None => (text, None),
+            };
+            let jobs = match parse_bounds(jobs) {
+                Some((low, _)) if !jobs.contains('-') => JobRef::One(low),
+                Some((low, high)) if indices.is_none() => JobRef::Range(low, high),
+                None if jobs.eq_ignore_ascii_case("last") => JobRef::Last,
+                _ => return None,
+            };
+            Some(Self { jobs, indices })
+        };
+        parse().ok_or_else(|| Refusal::invalid("an id looks like 12, 12-20, 12_3, 12_3-7 or last"))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.jobs {
+            JobRef::One(job) => write!(f, "{job}")?,
+            JobRef::Range(low, high) => write!(f, "{low}-{high}")?,
+            JobRef::Last => f.write_str("last")?,
+        }
+        match self.indices {
+            Some((low, high)) if low == high => write!(f, "_{low}"),
+            Some((low, high)) => write!(f, "_{low}-{high}"),
+            None => Ok(()),
+        }
+    }
+}
+
+serde_as_text!(Target);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn targets_read_as_they_print() {
+        for text in ["12", "12-20", "12_3", "12_3-7", "last", "last_0"] {
+            assert_eq!(text.parse::<Target>().unwrap().to_string(), text);
+        }
+        for text in ["", "-1", "+1", "20-12", "1-2_3", "1_", "x", "99999999999999999999"] {
+            assert!(text.parse::<Target>().is_err(), "{text}");
+        }
+    }
+}

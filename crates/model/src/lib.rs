@@ -1,0 +1,64 @@
+//! The nouns that every other part of qyard shares. Nothing here does I/O.
+
+pub mod api;
+mod array;
+mod bytes;
+mod ids;
+pub mod ledger;
+pub mod limits;
+mod outcome;
+mod output;
+mod refusal;
+pub mod shepherd;
+mod spec;
+mod state;
+mod time;
+pub mod units;
+
+pub use array::{ArraySpec, Indices};
+pub use bytes::{Bytes, printable};
+pub use ids::{JobId, JobRef, QueueId, ShepherdId, Target, Tasks, UserId};
+pub use outcome::{Exit, Outcome, Run, StartFailure, StartStep};
+pub use output::{OutputPattern, Stream};
+pub use refusal::{Refusal, RefusalKind};
+pub use spec::{Condition, Environment, Input, JOB_VARIABLES, Settings, Spec, command_line};
+pub use state::{Reason, State, Tally};
+pub use time::Time;
+
+/// The queue that every new daemon has.
+pub const DEFAULT_QUEUE: &str = "batch";
+
+/// Where programs are looked for by a job that has no `PATH`.
+pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// Gives a type with `Display` and `FromStr` the same spelling in JSON.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_str($crate::TextVisitor(std::marker::PhantomData))
+            }
+        }
+    };
+}
+use serde_as_text;
+
+struct TextVisitor<T>(std::marker::PhantomData<T>);
+
+impl<T: std::str::FromStr<Err: std::fmt::Display>> serde::de::Visitor<'_> for TextVisitor<T> {
+    type Value = T;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("a string")
+    }
+
+    fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+}

@@ -1,0 +1,34 @@
+//! Input past these limits is refused. The user guide lists them.
+
+use std::time::Duration;
+
+use crate::{Refusal, units};
+
+pub const SCRIPT_BYTES: usize = 4 << 20;
+pub const ENVIRONMENT_BYTES: usize = 1 << 20;
+pub const COMMAND_BYTES: usize = 1 << 20;
+/// The kernel refuses to start a program with a longer argument or variable (`MAX_ARG_STRLEN`).
+pub const WORD_BYTES: usize = (128 << 10) - 1;
+pub const LINE_BYTES: usize = 64 << 10;
+pub const LINES_BYTES: usize = 256 << 20;
+pub const NAME_BYTES: usize = 255;
+pub const PATH_BYTES: usize = 4095;
+pub const KEY_BYTES: usize = 128;
+/// Room for the largest `--each-line` file once it is escaped as JSON.
+pub const REQUEST_BYTES: usize = 2 * LINES_BYTES;
+
+pub const ARRAY_TASKS: u32 = 100_000_000;
+pub const ARRAY_PARTS: usize = 1_000;
+pub const DEPENDENCIES: usize = 100_000;
+pub const RETRIES: u32 = 1_000;
+pub const DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+pub fn check_size(what: &str, bytes: usize, limit: usize) -> Result<(), Refusal> {
+    if bytes <= limit {
+        return Ok(());
+    }
+    Err(Refusal::invalid(format!(
+        "{what} is over the limit of {}",
+        units::format_size(limit as u64)
+    )))
+}

@@ -1,0 +1,80 @@
+//! What the daemon and a shepherd say to each other.
+//!
+//! A new daemon meets the shepherds of an old one, and sends them everything but `Order::Grant`.
+//! So apart from `Grant`, a change to the encoding of these types needs a new `VERSION`, and the
+//! old one must stay readable.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Environment, JobId, Outcome, Run, Spec, Time};
+
+pub const VERSION: u32 = 1;
+
+/// The most tasks that a shepherd holds whose results are not yet durable.
+pub const WINDOW: u32 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct AttemptId {
+    pub job: JobId,
+    pub position: u32,
+    pub attempt: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    /// Give back what has not started, and say so with `Report::Returned`.
+    Recall,
+    Steer(Steering),
+    /// Nothing of yours is wanted any more: end it and exit.
+    Retire,
+    Grant(Box<Grant>),
+}
+
+/// How a running attempt should be. It names a state and not a step, so it is safe to repeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Steering {
+    pub id: AttemptId,
+    pub suspended: bool,
+    pub cancelled: bool,
+    pub time_limit: Option<Duration>,
+}
+
+/// Leave to run some tasks of one job, one after another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    pub first: AttemptId,
+    pub count: u32,
+    pub cpus: u32,
+    pub time_limit: Option<Duration>,
+    pub launch: Launch,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub spec: Spec,
+    pub queue: String,
+    pub environment: Environment,
+    pub script: Option<Bytes>,
+    /// One for each granted task, if the job has lines.
+    pub lines: Vec<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Report {
+    /// Every attempt that was started has been reported, and no other will start.
+    Returned,
+    /// Not sent for an attempt that ends within a few milliseconds.
+    Started {
+        id: AttemptId,
+        at: Time,
+    },
+    Ended {
+        id: AttemptId,
+        started_at: Time,
+        ended_at: Time,
+        outcome: Outcome,
+        run: Run,
+    },
+}

@@ -1,0 +1,221 @@
+//! What a job runs, and the terms on which it is scheduled.
+
+use std::time::Duration;
+
+use bstr::ByteSlice;
+use serde::{Deserialize, Serialize};
+use strum::{EnumString, IntoStaticStr};
+
+use crate::{Bytes, Indices, OutputPattern, Refusal, Stream, Time, limits, printable};
+
+/// Variables that describe one job, and so are never passed on to a job that it submits.
+pub const JOB_VARIABLES: [&str; 9] = [
+    "QYARD_JOB_ID",
+    "QYARD_JOB_NAME",
+    "QYARD_TASK_ID",
+    "QYARD_LINE",
+    "QYARD_ATTEMPT",
+    "QYARD_CPUS",
+    "QYARD_QUEUE",
+    "QYARD_HOST",
+    "QYARD_SCRIPT",
+];
+
+/// What is needed only to start or show a job. It stays in the store until then.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spec {
+    pub command: Vec<Bytes>,
+    /// Where in `command` the path of the copied script is to be inserted.
+    pub script_at: Option<usize>,
+    pub folder: Bytes,
+    pub umask: u32,
+    /// The job's name as `{name}` and `QYARD_JOB_NAME` have it.
+    pub name: Bytes,
+    pub input: Option<Input>,
+    pub output: Option<OutputPattern>,
+    pub error: Option<OutputPattern>,
+    pub array: Option<Indices>,
+    /// Each task has a line of a file.
+    pub has_lines: bool,
+}
+
+/// How a job in the foreground is joined to the command that waits for it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Input {
+    /// A path to read, which is gone once that command is.
+    Pipe(Bytes),
+    /// A pseudo-terminal for all three streams.
+    Terminal(Bytes),
+}
+
+impl Spec {
+    pub fn pattern(&self, stream: Stream) -> Option<&OutputPattern> {
+        match stream {
+            Stream::Stdout => self.output.as_ref(),
+            Stream::Stderr => self.error.as_ref(),
+        }
+    }
+
+    /// The command as one would type it, safe to show.
+    pub fn command_line(&self) -> String {
+        let mut words = self.command.clone();
+        if let Some(at) = self.script_at {
+            words.insert(at.min(words.len()), "copied-script".into());
+        }
+        command_line(&words)
+    }
+
+    pub fn check(&self) -> Result<(), Refusal> {
+        if self.command.first().is_none_or(|program| program.is_empty()) {
+            return Err(Refusal::invalid("the job has no command"));
+        }
+        if self.script_at.is_some_and(|at| at == 0 || at > self.command.len()) {
+            return Err(Refusal::invalid(
+                "script_at must be a place in the command, after the program",
+            ));
+        }
+        if !self.folder.starts_with(b"/") {
+            return Err(Refusal::invalid(format!(
+                "the folder '{}' is not an absolute path",
+                self.folder
+            )));
+        }
+        if self.umask > 0o777 {
+            return Err(Refusal::invalid("the umask has more than nine bits"));
+        }
+        if self.name.is_empty() {
+            return Err(Refusal::invalid("the name is empty"));
+        }
+        check_words("the command", "an argument", &self.command, limits::COMMAND_BYTES)?;
+        check_word("the name", &self.name, limits::NAME_BYTES)?;
+        check_word("the folder", &self.folder, limits::PATH_BYTES)?;
+        if let Some(Input::Pipe(path) | Input::Terminal(path)) = &self.input {
+            check_word("the input path", path, limits::PATH_BYTES)?;
+        }
+        for pattern in self.output.iter().chain(&self.error) {
+            check_word("an output path", &pattern.0, limits::PATH_BYTES)?;
+            pattern.check()?;
+        }
+        Ok(())
+    }
+}
+
+/// The words, quoted as for a shell and safe to show.
+pub fn command_line(words: &[Bytes]) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_./=:,+@%".contains(c);
+    let quoted = |word: &Bytes| match printable(word) {
+        text if !text.is_empty() && text.chars().all(is_plain) => text.into_owned(),
+        text => format!("'{}'", text.replace('\'', r"'\''")),
+    };
+    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
+}
+
+pub(crate) fn check_word(what: &str, word: &[u8], limit: usize) -> Result<(), Refusal> {
+    if word.contains(&0) {
+        return Err(Refusal::invalid(format!("{what} contains a NUL byte")));
+    }
+    limits::check_size(what, word.len(), limit)
+}
+
+fn check_words(whole: &str, each: &str, words: &[Bytes], limit: usize) -> Result<(), Refusal> {
+    limits::check_size(whole, words.iter().map(|word| word.len() + 1).sum(), limit)?;
+    words.iter().try_for_each(|word| check_word(each, word, limits::WORD_BYTES))
+}
+
+/// `NAME=VALUE` entries, each ended by a NUL: the form that the kernel takes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Environment(pub Bytes);
+
+impl Environment {
+    /// Of two entries with one name, the later stands.
+    pub fn new(entries: &[Bytes]) -> Result<Self, Refusal> {
+        check_words(
+            "the environment",
+            "an environment variable",
+            entries,
+            limits::ENVIRONMENT_BYTES,
+        )?;
+        let mut named = Vec::with_capacity(entries.len());
+        for entry in entries.iter().rev() {
+            match entry.split_once_str("=") {
+                Some((name, _)) if !name.is_empty() => named.push((name, entry)),
+                _ => {
+                    return Err(Refusal::invalid(format!(
+                        "'{entry}' is not of the form NAME=VALUE"
+                    )));
+                }
+            }
+        }
+        // Sorted, equal environments are equal bytes and are stored once.
+        named.sort_by_key(|(name, _)| *name);
+        named.dedup_by_key(|(name, _)| *name);
+        let mut block = Vec::new();
+        for (name, entry) in named {
+            if !JOB_VARIABLES.iter().any(|own| own.as_bytes() == name) {
+                block.extend_from_slice(entry);
+                block.push(0);
+            }
+        }
+        Ok(Self(Bytes(block)))
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.split_str("\0").filter(|entry| !entry.is_empty())
+    }
+
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
+        self.entries().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+    }
+}
+
+/// What the scheduler needs to know of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub priority: i32,
+    pub cpus: u32,
+    pub time_limit: Option<Duration>,
+    pub start_at: Option<Time>,
+    pub retries: u32,
+    /// How many of an array's tasks may run together.
+    pub at_once: Option<u32>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { priority: 0, cpus: 1, time_limit: None, start_at: None, retries: 0, at_once: None }
+    }
+}
+
+/// What a dependency asks of the job that it names.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    EnumString,
+    IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Condition {
+    Succeeded,
+    /// It ended in any other way than by succeeding.
+    Failed,
+    Ended,
+}
+
+impl Condition {
+    pub fn is_met_by(self, succeeded: bool) -> bool {
+        match self {
+            Self::Succeeded => succeeded,
+            Self::Failed => !succeeded,
+            Self::Ended => true,
+        }
+    }
+}

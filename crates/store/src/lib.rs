@@ -1,0 +1,39 @@
+//! qyard's durable state, in SQLite.
+//!
+//! There is one [`Store`], which writes, and any number of [`Reader`]s, which see only what is
+//! committed. A store is also a reader, one that sees its own open transaction.
+
+mod error;
+mod load;
+mod open;
+mod prune;
+mod read;
+mod rows;
+mod salvage;
+mod select;
+mod write;
+
+use rusqlite::Connection;
+
+pub use error::{Error, Result};
+pub use open::FORMAT_VERSION;
+pub use read::{Listed, Note, Usage};
+pub use salvage::salvage;
+pub use select::{Filter, Selected};
+
+pub struct Reader {
+    connection: Connection,
+    inode: Option<u64>,
+}
+
+pub struct Store {
+    reader: Reader,
+}
+
+impl std::ops::Deref for Store {
+    type Target = Reader;
+
+    fn deref(&self) -> &Reader {
+        &self.reader
+    }
+}

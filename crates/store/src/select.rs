@@ -1,0 +1,207 @@
+//! Finding the jobs that a command means.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use qyard_model::ledger::Scope;
+use qyard_model::{Bytes, JobId, JobRef, QueueId, Refusal, State, Target, Tasks, Time, UserId};
+
+use crate::rows::{Columns, JOB_COLUMNS};
+use crate::{Listed, Reader, Result};
+
+/// A job must pass every part that is set.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub owner: Option<UserId>,
+    pub queue: Option<QueueId>,
+    /// The name itself, or a pattern with `*`, `?` and `[...]`.
+    pub name: Option<Bytes>,
+    pub states: Vec<State>,
+    pub unfinished: bool,
+    pub ended_before: Option<Time>,
+}
+
+/// Ids, resolved against the store.
+#[derive(Clone, Debug, Default)]
+pub struct Selected {
+    /// Ascending and apart.
+    pub ranges: Vec<(JobId, JobId)>,
+    /// The jobs that were named one by one.
+    pub named: BTreeMap<JobId, Scope>,
+    /// Ids that name nothing.
+    pub refused: Vec<Refusal>,
+}
+
+impl Selected {
+    pub fn scope(&self, job: JobId) -> Scope {
+        self.named.get(&job).cloned().unwrap_or_else(|| Scope::whole(job, false))
+    }
+
+    pub fn contains(&self, job: JobId) -> bool {
+        self.ranges
+            .get(self.ranges.partition_point(|(_, high)| *high < job))
+            .is_some_and(|(low, _)| *low <= job)
+    }
+}
+
+/// Joins ranges that overlap.
+fn merged<T: Ord + Copy>(mut ranges: Vec<(T, T)>) -> Vec<(T, T)> {
+    ranges.sort();
+    ranges.dedup_by(|next, kept| {
+        let overlaps = next.0 <= kept.1;
+        kept.1 = if overlaps { kept.1.max(next.1) } else { kept.1 };
+        overlaps
+    });
+    ranges
+}
+
+impl Reader {
+    /// The one job, and its tasks, that `target` names.
+    pub fn resolve(&self, caller: UserId, target: Target) -> Result<(JobId, Tasks)> {
+        let job = match target.jobs {
+            JobRef::One(job) => self
+                .one("SELECT 1 FROM jobs WHERE id = ?", [job.0], |_| Ok(job))?
+                .ok_or_else(|| Refusal::no_such_job(job))?,
+            JobRef::Last => self
+                .one("SELECT id FROM jobs WHERE owner = ? ORDER BY id DESC", [caller.0], |row| {
+                    row.get().map(JobId)
+                })?
+                .ok_or_else(|| {
+                    Refusal::not_found(
+                        "there is no last job: you have none; `qyard submit COMMAND` queues one",
+                    )
+                })?,
+            JobRef::Range(..) => {
+                return Err(Refusal::invalid(format!("{target} is several jobs; name one")).into());
+            }
+        };
+        let Some((low, high)) = target.indices else { return Ok((job, Tasks::ALL)) };
+        let indices = self
+            .spec(job)?
+            .array
+            .ok_or_else(|| Refusal::not_found(format!("job {job} is not an array")))?;
+        let no_such_task = || {
+            Refusal::not_found(format!(
+                "there is no task {target}; job {job} has the tasks {indices}"
+            ))
+        };
+        Ok((job, indices.between(low, high).ok_or_else(no_such_task)?))
+    }
+
+    /// No targets at all mean every job.
+    pub fn select(&self, caller: UserId, targets: &[Target]) -> Result<Selected> {
+        let mut ranges =
+            if targets.is_empty() { vec![(JobId::MIN, JobId::MAX)] } else { Vec::new() };
+        let (mut named, mut refused) = (BTreeMap::<JobId, Vec<(u32, u32)>>::new(), Vec::new());
+        for &target in targets {
+            let found = match target.jobs {
+                JobRef::Range(low, high) => self
+                    .one("SELECT 1 FROM jobs WHERE id BETWEEN ? AND ?", (low.0, high.0), |_| {
+                        Ok((low, high))
+                    })?
+                    .ok_or_else(|| {
+                        Refusal::not_found(format!("there is no job from {low} to {high}")).into()
+                    }),
+                _ => self.resolve(caller, target).map(|(job, tasks)| {
+                    named.entry(job).or_default().push((tasks.first, tasks.last));
+                    (job, job)
+                }),
+            };
+            match found {
+                Ok(range) => ranges.push(range),
+                Err(crate::Error::Refused(refusal)) => refused.push(refusal),
+                Err(error) => return Err(error),
+            }
+        }
+        let scope = |(job, parts)| {
+            let tasks =
+                merged(parts).into_iter().map(|(first, last)| Tasks { first, last }).collect();
+            (job, Scope { job, tasks, named: true })
+        };
+        Ok(Selected {
+            ranges: merged(ranges),
+            named: named.into_iter().map(scope).collect(),
+            refused,
+        })
+    }
+
+    pub fn unfinished(&self) -> Result<Vec<JobId>> {
+        self.all("SELECT id FROM jobs INDEXED BY jobs_by_end WHERE ended_at IS NULL", [], |row| {
+            row.get().map(JobId)
+        })
+    }
+
+    /// Visits the matching jobs in order of id until `visit` breaks.
+    pub fn scan(
+        &self,
+        ranges: &[(JobId, JobId)],
+        filter: &Filter,
+        mut visit: impl FnMut(Listed) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let mut flow = ControlFlow::Continue(());
+        let rest =
+            if filter.unfinished { "AND ended_at IS NULL ORDER BY id" } else { "ORDER BY id" };
+        for &range in ranges {
+            self.matching(range, filter, rest, |listed| {
+                flow = visit(listed);
+                flow
+            })?;
+            if flow.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Visits the matching finished jobs, from the latest to end, until `visit` breaks.
+    pub fn scan_latest_finished(
+        &self,
+        filter: &Filter,
+        visit: impl FnMut(Listed) -> ControlFlow<()>,
+    ) -> Result<()> {
+        self.matching(
+            (JobId::MIN, JobId::MAX),
+            filter,
+            "AND ended_at IS NOT NULL ORDER BY ended_at DESC",
+            visit,
+        )
+    }
+
+    fn matching(
+        &self,
+        (low, high): (JobId, JobId),
+        filter: &Filter,
+        rest: &str,
+        mut visit: impl FnMut(Listed) -> ControlFlow<()>,
+    ) -> Result<()> {
+        // Left to itself the planner goes by the range of ids, which reads all of history.
+        let index =
+            if rest.contains("ended_at") { "INDEXED BY jobs_by_end" } else { "NOT INDEXED" };
+        let sql = format!(
+            "SELECT {JOB_COLUMNS}, is_array, name, summary FROM jobs {index}
+             WHERE id BETWEEN ?1 AND ?2 AND (?3 IS NULL OR owner = ?3) AND (?4 IS NULL OR queue = ?4)
+               AND (?5 IS NULL OR name = ?5 OR CAST(name AS TEXT) GLOB CAST(?5 AS TEXT))
+               AND (?6 = '' OR instr(?6, state)) AND (?7 IS NULL OR ended_at < ?7) {rest}"
+        );
+        let states: Vec<&str> = filter.states.iter().map(Into::into).collect();
+        let parameters = (
+            low.0,
+            high.0,
+            filter.owner.map(|owner| owner.0),
+            filter.queue.map(|queue| queue.0),
+            filter.name.as_deref(),
+            states.join(" "),
+            filter.ended_before.map(|at| at.0),
+        );
+        self.each(&sql, parameters, |row| match listed(row) {
+            Ok(listed) => Ok(visit(listed)),
+            // One bad row of history must not hide the others.
+            Err(error) if error.is_damaged_record() => Ok(ControlFlow::Continue(())),
+            Err(error) => Err(error),
+        })
+    }
+}
+
+fn listed<'a>(row: &mut Columns<'a>) -> Result<Listed<'a>> {
+    Ok(Listed { job: row.job()?, is_array: row.get()?, name: row.bytes()?, summary: row.text()? })
+}

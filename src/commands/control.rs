@@ -1,0 +1,155 @@
+//! The commands that change existing jobs.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use qyard_model::api::{Action, Control, JobOptions, Retry, Selection};
+use qyard_model::units::counted;
+use qyard_model::{JobId, JobRef, State, Target};
+
+use crate::selection::{self, Jobs, States};
+use crate::session::Session;
+use crate::submission::Changeable;
+use crate::{Usage, terminal};
+
+/// `cancel` waits this long for running jobs to go, so that the next command finds them ended.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    jobs: Jobs,
+    #[command(flatten)]
+    states: States,
+    /// Print which jobs changed, as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct RetryArgs {
+    #[command(flatten)]
+    common: Args,
+    /// Only the tasks that failed, not the cancelled ones
+    #[arg(long)]
+    failed: bool,
+    /// Also the tasks that succeeded
+    #[arg(long, conflicts_with = "failed")]
+    succeeded: bool,
+    /// Run even though a job that it depends on did not end as required
+    #[arg(long)]
+    ignore_dependencies: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ModifyArgs {
+    /// 12, 12-20 or last
+    #[arg(value_name = "ID", value_delimiter = ',', required = true)]
+    ids: Vec<Target>,
+    #[command(flatten)]
+    options: Changeable,
+    /// Wait for no other job. The --after options also replace all earlier ones
+    #[arg(long, conflicts_with_all = ["after", "after_any", "after_fail"])]
+    no_dependencies: bool,
+    /// Print which jobs changed, as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn main(args: Args, action: Action) -> Result<ExitCode> {
+    carry_out(
+        Control { jobs: selection::required(args.jobs.selection(args.states.states))?, action },
+        args.json,
+    )
+}
+
+pub(crate) fn retry(mut args: RetryArgs) -> Result<ExitCode> {
+    let mut retry = Retry { ignore_dependencies: args.ignore_dependencies, ..Retry::default() };
+    if args.failed {
+        retry.states = vec![State::Failed];
+        args.common.jobs.all |= args.common.jobs.ids.is_empty();
+    } else if args.succeeded {
+        retry.states = State::FINAL.into();
+    } else if args.common.states.states == [State::Failed] {
+        retry.states = vec![State::Failed];
+    }
+    main(args.common, Action::Retry(retry))
+}
+
+pub(crate) fn modify(args: ModifyArgs) -> Result<ExitCode> {
+    let mut options = args.options.into_api()?;
+    options.after = options.after.or(args.no_dependencies.then(Vec::new));
+    anyhow::ensure!(
+        options != JobOptions::default(),
+        Usage("say what to change; `qyard modify --help` lists the options".into())
+    );
+    let jobs = Selection { ids: args.ids, ..Selection::default() };
+    carry_out(Control { jobs, action: Action::Modify(Box::new(options)) }, args.json)
+}
+
+fn carry_out(control: Control, json: bool) -> Result<ExitCode> {
+    let mut session = Session::new()?;
+    let result = match control.action {
+        // Made twice, a retry could run a quick job twice.
+        Action::Retry(_) => session.once(|client| client.control(&control))?,
+        _ => session.ask(|client| client.control(&control))?,
+    };
+    let is_lingering = control.action == Action::Cancel
+        && !result.changed.is_empty()
+        && !have_ended(&mut session, &control, &result.changed);
+    let verb = match control.action {
+        Action::Cancel => "cancelled",
+        Action::Hold => "held",
+        Action::Release => "released",
+        Action::Suspend => "suspended",
+        Action::Resume => "resumed",
+        Action::Retry(_) => "requeued",
+        Action::Modify(_) => "modified",
+    };
+    if json {
+        terminal::print_json(&result)?;
+    } else if !result.changed.is_empty() {
+        let tasks =
+            if control.jobs.ids.iter().all(|id| id.indices.is_none()) { "" } else { "tasks of " };
+        let revived = if result.revived.is_empty() {
+            String::new()
+        } else {
+            format!(", and brought back {}", name(&result.revived))
+        };
+        let lingering =
+            if is_lingering { "; what still runs is killed within 5 seconds" } else { "" };
+        terminal::say(format_args!("{verb} {tasks}{}{revived}{lingering}", name(&result.changed)));
+    } else if result.refused.is_empty() {
+        terminal::say(format_args!(
+            "no job was {verb}: none that is selected is in a state for it"
+        ));
+    }
+    Ok(super::exit_for(&result.refused))
+}
+
+fn have_ended(session: &mut Session, control: &Control, changed: &[JobId]) -> bool {
+    let is_partial = control.jobs.ids.iter().any(|id| id.indices.is_some());
+    let runs = changed
+        .chunk_by(|a, b| a.0 + 1 == b.0)
+        .map(|run| Target { jobs: JobRef::Range(run[0], run[run.len() - 1]), indices: None });
+    let jobs = Selection {
+        ids: if is_partial { control.jobs.ids.clone() } else { runs.collect() },
+        ..Selection::default()
+    };
+    session
+        .once(|client| {
+            client.set_patience(CANCEL_PATIENCE).and_then(|()| client.wait(&jobs, |_| {}))
+        })
+        .is_ok()
+}
+
+fn name(jobs: &[JobId]) -> String {
+    match jobs {
+        [job] => format!("job {job}"),
+        _ if jobs.len() <= 8 => {
+            format!("jobs {}", jobs.iter().map(JobId::to_string).collect::<Vec<_>>().join(", "))
+        }
+        _ => counted(jobs.len() as u64, "job"),
+    }
+}

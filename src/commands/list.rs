@@ -1,0 +1,223 @@
+//! `list`, and the overview that bare `qyard` gives.
+
+use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use qyard_client::Client;
+use qyard_model::api::{JobRow, Listing, Selection, TaskQuery, TaskRow};
+use qyard_model::units::{counted, format_duration, format_size};
+use qyard_model::{State, Tally, Target, Time};
+
+use crate::Usage;
+use crate::selection::{Jobs, States};
+use crate::session::Session;
+use crate::terminal::{self, Table};
+
+const LATEST_FINISHED: u32 = 10;
+const OVERVIEW_FINISHED: u32 = 5;
+const OVERVIEW_WAITING: u32 = 15;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    jobs: Jobs,
+    #[command(flatten)]
+    states: States,
+    /// List the tasks of the arrays named; --state then selects tasks
+    #[arg(long, conflicts_with_all = ["all", "name", "queue", "user"], requires = "ids")]
+    tasks: bool,
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn main(args: Args) -> Result<ExitCode> {
+    let jobs = args.jobs.selection(args.states.states);
+    let mut session = Session::new()?;
+    if args.tasks || jobs.ids.iter().any(|id| id.indices.is_some()) {
+        return list_tasks(&mut session, jobs, args.json);
+    }
+    let latest_finished = jobs.is_empty().then_some(LATEST_FINISHED);
+    let listing = Listing { jobs, latest_finished };
+    if args.json {
+        // Rows that are out cannot be taken back, so only a list that is yet to begin is asked for again.
+        session.ask(|client| print_json_rows(client, &listing))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let table = session.ask(|client| job_table(client, &listing, |_| true))?;
+    match (table.rows(), latest_finished) {
+        (0, Some(_)) => terminal::say("no jobs; `qyard submit COMMAND` queues one"),
+        (0, None) => terminal::say("no jobs match"),
+        _ => table.print()?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_json_rows(client: &mut Client, listing: &Listing) -> Result<()> {
+    let (mut lines, mut out) =
+        (client.list(listing)?, BufWriter::with_capacity(64 << 10, io::stdout().lock()));
+    let mut separator = "[\n";
+    while let Some(line) = lines.next_line().map_err(|error| anyhow::anyhow!("{error}"))? {
+        out.write_all(std::mem::replace(&mut separator, ",\n").as_bytes())?;
+        out.write_all(line.as_bytes())?;
+    }
+    out.write_all(if separator == "[\n" { b"[]\n" } else { b"\n]\n" })?;
+    Ok(out.flush()?)
+}
+
+fn elapsed(started_at: Option<Time>, ended_at: Option<Time>, now: Time) -> String {
+    started_at
+        .map(|start| format_duration(ended_at.unwrap_or(now).since(start)))
+        .unwrap_or_default()
+}
+
+fn job_table(
+    client: &mut Client,
+    listing: &Listing,
+    mut is_shown: impl FnMut(&JobRow) -> bool,
+) -> qyard_client::Result<Table> {
+    let mut table = Table::new(&["ID", "NAME", "STATE", "PRIO", "CPUS", "TIME", "NOTE", "COMMAND"]);
+    let (mut lines, now) = (client.list(listing)?, Time::now());
+    while let Some(line) = lines.next_line()? {
+        let job: JobRow = serde_json::from_str(line)?;
+        if is_shown(&job) {
+            let remark = terminal::remark(job.reason, job.exit_code, job.signal);
+            let note = job.tasks.map_or(remark, |tasks| array_note(&job, tasks));
+            let priority: &dyn std::fmt::Display =
+                if job.priority == 0 { &"" } else { &job.priority };
+            let time = elapsed(job.started_at, job.ended_at, now);
+            table.add(
+                terminal::style_of(job.state),
+                &[&job.id, &job.name, &job.state, priority, &job.cpus, &time, &note, &job.summary],
+            );
+        }
+    }
+    Ok(table)
+}
+
+fn array_note(job: &JobRow, tasks: Tally) -> String {
+    let mut note = format!("{}/{} done", tasks.finished(), tasks.total());
+    for (count, state) in [
+        (tasks.failed, State::Failed),
+        (tasks.cancelled, State::Cancelled),
+        (tasks.held, State::Held),
+    ] {
+        if count > 0 && u64::from(count) < tasks.total() {
+            note += &format!(", {count} {state}");
+        }
+    }
+    match job.reason.filter(|_| {
+        job.started_at.is_none() && job.state != State::Cancelled
+            || job.reason == Some(qyard_model::Reason::DependencyFailed)
+    }) {
+        Some(reason) => format!("{}, {reason}", counted(tasks.total(), "task")),
+        None => note,
+    }
+}
+
+/// Visits a job's tasks in order, a page at a time.
+fn each_task(
+    session: &mut Session,
+    id: Target,
+    state: Option<State>,
+    mut visit: impl FnMut(TaskRow),
+) -> Result<()> {
+    let mut query = TaskQuery { state, ..TaskQuery::default() };
+    loop {
+        let page = session.ask(|client| client.tasks(id, query))?;
+        query.from = page.get(TaskQuery::PAGE as usize - 1).and_then(TaskRow::next_index);
+        page.into_iter().for_each(&mut visit);
+        if query.from.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+fn list_tasks(session: &mut Session, jobs: Selection, json: bool) -> Result<ExitCode> {
+    let Selection { ids, states, all: false, name: None, queue: None, user: None } = jobs else {
+        return Err(Usage("tasks are selected only by id and --state".into()).into());
+    };
+    let only_state = states.first().copied().filter(|_| states.len() == 1);
+    let mut rows = Vec::new();
+    for id in ids {
+        let id = session.pin(id)?;
+        each_task(session, id, only_state, |task| {
+            rows.extend((states.is_empty() || states.contains(&task.state)).then_some(task))
+        })?;
+    }
+    if json {
+        terminal::print_json(&rows)?;
+    } else if rows.is_empty() {
+        terminal::say("no tasks match");
+    } else {
+        task_table(&rows).print()?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
+    let (mut table, now) =
+        (Table::new(&["ID", "STATE", "TIME", "MEMORY", "ATTEMPT", "NOTE"]), Time::now());
+    for task in tasks {
+        let time = elapsed(task.started_at, task.ended_at, now);
+        let memory = task
+            .peak_memory_bytes
+            .map(|bytes| format_size(bytes.unsigned_abs()))
+            .unwrap_or_default();
+        let attempt = if task.attempt > 1 { task.attempt.to_string() } else { String::new() };
+        let note = terminal::remark(task.reason, task.exit_code, task.signal);
+        table.add(
+            terminal::style_of(task.state),
+            &[&task.id, &task.state, &time, &memory, &attempt, &note],
+        );
+    }
+    table
+}
+
+pub(crate) fn overview(json: bool) -> Result<ExitCode> {
+    let mut session = Session::new()?;
+    let listing = Listing { jobs: Selection::default(), latest_finished: Some(OVERVIEW_FINISHED) };
+    let status = session.ask(Client::status)?;
+    let (mut shown, mut unfinished) = (Vec::new(), Tally::default());
+    let table = session.ask(|client| {
+        (shown, unfinished) = Default::default();
+        job_table(client, &listing, |job| {
+            *unfinished.of(job.state) += u32::from(!job.state.is_final());
+            let is_shown = job.started_at.is_some()
+                || job.state.is_final()
+                || unfinished.queued + unfinished.held <= OVERVIEW_WAITING;
+            shown.extend(is_shown.then(|| serde_json::to_value(job).ok()).flatten());
+            is_shown
+        })
+    })?;
+    if json {
+        terminal::print_json(
+            &serde_json::json!({ "daemon": status, "unfinished": unfinished, "jobs": shown }),
+        )?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let free = status.cpus.saturating_sub(status.cpus_in_use);
+    let jobs = if unfinished.total() == 0 {
+        "nothing is queued".into()
+    } else {
+        terminal::describe_tally(unfinished)
+    };
+    writeln!(
+        io::stdout(),
+        "{}: {free} of {} free; {jobs}",
+        status.host,
+        counted(status.cpus, "CPU")
+    )?;
+    status.trouble.iter().for_each(terminal::say);
+    if table.rows() == 0 {
+        terminal::say("`qyard submit COMMAND` queues a job, and `qyard --help` lists the rest");
+        return Ok(ExitCode::SUCCESS);
+    }
+    writeln!(io::stdout())?;
+    table.print()?;
+    if unfinished.queued + unfinished.held > OVERVIEW_WAITING {
+        terminal::say("`qyard list` shows all the jobs that wait");
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,215 @@
+//! Printing jobs' output. An array's comes task by task, in order.
+
+use std::io::{self, IsTerminal, Read, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use qyard_client::Error;
+use qyard_model::api::{OutputQuery, TaskQuery, TaskRow};
+use qyard_model::{Reason, State, Stream, Target};
+
+use crate::session::Session;
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// 12, an array task 12_3 or 12_3-7, or last
+    id: Target,
+    /// Keep printing until the job has ended
+    #[arg(short, long)]
+    follow: bool,
+    /// Standard error, not standard output
+    #[arg(short = 'e', long)]
+    stderr: bool,
+    /// Only the tasks that failed
+    #[arg(long, conflicts_with = "follow")]
+    failed: bool,
+    /// An earlier attempt of one job or task, from 1; the latest by default
+    #[arg(long, value_name = "N", conflicts_with = "failed", value_parser = clap::value_parser!(u32).range(1..))]
+    attempt: Option<u32>,
+    /// Print each piece as a line of JSON, with its task and attempt
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Layout {
+    Plain,
+    /// A heading before each task.
+    Headed,
+    Json,
+}
+
+pub(crate) fn main(args: Args) -> Result<ExitCode> {
+    let mut session = Session::new()?;
+    let detail = session.ask(|client| client.job(Target { indices: None, ..args.id }))?;
+    let job = detail.job()?;
+    let id = Target { jobs: job.row.id.jobs, ..args.id };
+    let stream = if args.stderr { Stream::Stderr } else { Stream::Stdout };
+    let is_several = job.row.tasks.is_some() && id.indices.is_none_or(|(low, high)| low < high);
+    let named_file = if args.stderr { &job.error } else { &job.output };
+    let layout = match () {
+        () if args.json => Layout::Json,
+        () if is_several && (args.failed || io::stdout().is_terminal()) => Layout::Headed,
+        () => Layout::Plain,
+    };
+    let is_one_file = job.row.tasks.is_some()
+        && named_file
+            .as_ref()
+            .is_some_and(|path| !qyard_model::OutputPattern(path.clone()).is_per_task());
+    let mut printer = Printer::new(id, stream, layout, io::stdout());
+    (printer.follow, printer.is_named, printer.is_one_file) =
+        (args.follow, named_file.is_some(), is_one_file);
+    match args.attempt {
+        Some(attempt) => printer.print_attempt(&mut session, id, attempt)?,
+        None => printer.print(&mut session, args.failed.then_some(State::Failed))?,
+    }
+
+    if printer.has_unshown_errors {
+        terminal::say(format_args!(
+            "there is also standard error: qyard logs {id} --stderr{}",
+            if args.failed { " --failed" } else { "" }
+        ));
+    }
+    if printer.printed == 0 {
+        let detail = session.ask(|client| {
+            client.job(if is_several { Target { indices: None, ..id } } else { id })
+        })?;
+        let job = detail.job()?;
+        if job.row.started_at.is_none() || job.row.reason == Some(Reason::StartFailed) {
+            let why = job.message.map(|message| format!(": {message}")).unwrap_or_default();
+            terminal::say(format_args!("job {} has not run ({}){why}", job.row.id, job.row.state));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(super) struct Printer<W> {
+    id: Target,
+    stream: Stream,
+    layout: Layout,
+    out: W,
+    pub(super) follow: bool,
+    /// The stream goes to a file of the user's, whose size the daemon does not record.
+    is_named: bool,
+    /// All tasks append to one file, so each goes on where the one before left off.
+    is_one_file: bool,
+    offset: u64,
+    printed: u64,
+    has_unshown_errors: bool,
+}
+
+impl<W: Write> Printer<W> {
+    pub(super) fn new(id: Target, stream: Stream, layout: Layout, out: W) -> Self {
+        Self {
+            id,
+            stream,
+            layout,
+            out,
+            follow: false,
+            is_named: false,
+            is_one_file: false,
+            offset: 0,
+            printed: 0,
+            has_unshown_errors: false,
+        }
+    }
+
+    pub(super) fn print(&mut self, session: &mut Session, state: Option<State>) -> Result<()> {
+        let mut query = TaskQuery { state, ..TaskQuery::default() };
+        let mut followed = None;
+        'pages: loop {
+            let page = session.ask(|client| client.tasks(self.id, query))?;
+            for task in &page {
+                let first =
+                    Target { indices: task.id.indices.map(|(first, _)| (first, first)), ..task.id };
+                let is_followed = self.follow && !task.state.is_final();
+                // Automatic retries may have come and gone while an earlier attempt was printed.
+                let earliest = followed
+                    .filter(|(id, _)| *id == first)
+                    .map_or(task.attempt, |(_, attempt)| attempt + 1);
+                for attempt in earliest..=task.attempt {
+                    if is_followed || attempt < task.attempt || self.may_have_output(task) {
+                        self.print_attempt(session, first, attempt)?;
+                    }
+                }
+                if is_followed {
+                    followed = Some((first, task.attempt));
+                    query.from = first.indices.map(|(index, _)| index);
+                    query.limit = Some(64);
+                    continue 'pages;
+                }
+                self.has_unshown_errors |=
+                    self.stream == Stream::Stdout && task.stderr_bytes > Some(0);
+            }
+            let is_full = page.len() == query.limit.take().unwrap_or(TaskQuery::PAGE) as usize;
+            query.from = page.last().filter(|_| is_full).and_then(TaskRow::next_index);
+            if query.from.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn may_have_output(&self, task: &TaskRow) -> bool {
+        let kept =
+            if self.stream == Stream::Stdout { task.stdout_bytes } else { task.stderr_bytes };
+        task.started_at.is_some() && (self.is_named || kept != Some(0))
+    }
+
+    fn print_attempt(&mut self, session: &mut Session, id: Target, attempt: u32) -> Result<()> {
+        let is_same_file =
+            self.is_one_file || (self.is_named && attempt > 1 && id.indices.is_none());
+        self.offset = if is_same_file { self.offset } else { 0 };
+        let (mut piece, mut is_first) = (Vec::new(), true);
+        let mut buffer = [0; 64 << 10];
+        session.ask(|client| {
+            let query = OutputQuery {
+                stream: self.stream,
+                attempt: Some(attempt),
+                offset: self.offset,
+                follow: self.follow,
+            };
+            let mut body = client.output(id, query)?;
+            loop {
+                let count = body.read(&mut buffer).map_err(Error::Lost)?;
+                piece.extend(&buffer[..count]);
+                self.offset += count as u64;
+                // A piece of JSON text must not end within a character.
+                let is_cut = |error: &std::str::Utf8Error| {
+                    error.error_len().is_none() && count > 0 && self.layout == Layout::Json
+                };
+                let whole = if self.layout == Layout::Json {
+                    str::from_utf8(&piece).err().filter(is_cut)
+                } else {
+                    None
+                };
+                let whole = whole.map_or(piece.len(), |error| error.valid_up_to());
+                if whole > 0 {
+                    self.write(id, attempt, &piece[..whole], std::mem::take(&mut is_first))?;
+                    piece.drain(..whole);
+                }
+                if count == 0 {
+                    return anyhow::Ok(());
+                }
+            }
+        })
+    }
+
+    fn write(&mut self, id: Target, attempt: u32, bytes: &[u8], is_first: bool) -> io::Result<()> {
+        if self.layout == Layout::Headed && is_first && !self.is_one_file {
+            writeln!(self.out, "{}==> {id} <==", if self.printed > 0 { "\n" } else { "" })?;
+        }
+        self.printed += bytes.len() as u64;
+        if self.layout == Layout::Json {
+            let text = qyard_model::Bytes::from(bytes);
+            writeln!(
+                self.out,
+                "{}",
+                serde_json::json!({ "id": id, "attempt": attempt, "stream": self.stream, "text": text })
+            )?;
+        } else {
+            self.out.write_all(bytes)?;
+        }
+        self.out.flush()
+    }
+}

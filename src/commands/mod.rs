@@ -1,0 +1,23 @@
+//! One module for each command, or family of commands.
+
+pub(crate) mod control;
+pub(crate) mod daemon;
+pub(crate) mod list;
+pub(crate) mod logs;
+pub(crate) mod prune;
+pub(crate) mod run;
+pub(crate) mod show;
+pub(crate) mod submit;
+pub(crate) mod wait;
+
+use std::process::ExitCode;
+
+use qyard_model::Refusal;
+
+use crate::terminal;
+
+/// Reports the jobs that a command could not be applied to, if there were any.
+fn exit_for(refused: &[Refusal]) -> ExitCode {
+    refused.iter().for_each(terminal::say);
+    ExitCode::from(u8::from(!refused.is_empty()))
+}

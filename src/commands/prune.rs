@@ -1,0 +1,38 @@
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use qyard_model::Time;
+use qyard_model::api::Prune;
+use qyard_model::units::{counted, parse_duration};
+
+use crate::selection::{self, Jobs, States};
+use crate::session::Session;
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    jobs: Jobs,
+    #[command(flatten)]
+    states: States,
+    /// Only jobs that ended longer ago than this, such as 7d
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    older_than: Option<Duration>,
+    /// Print how many were pruned, as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn main(mut args: Args) -> Result<ExitCode> {
+    args.jobs.all |= args.older_than.is_some() && args.jobs.ids.is_empty();
+    let jobs = selection::required(args.jobs.selection(args.states.states))?;
+    let prune = Prune { jobs, ended_before: args.older_than.map(|age| Time::now() - age) };
+    let pruned = Session::new()?.once(|client| client.prune(&prune))?;
+    if args.json {
+        terminal::print_json(&pruned)?;
+    } else if pruned.jobs > 0 || pruned.refused.is_empty() {
+        terminal::say(format_args!("pruned {}", counted(pruned.jobs, "finished job")));
+    }
+    Ok(super::exit_for(&pruned.refused))
+}

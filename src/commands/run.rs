@@ -1,0 +1,214 @@
+//! A job in the foreground: its streams are ours, a signal cancels it, and we exit as it does.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::FileTypeExt;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use qyard_host::terminal::{PseudoTerminal, RawMode, copy_size_to, make_fifo};
+use qyard_model::api::{Action, Control, Selection, Submission};
+use qyard_model::{Input, JobId, State, Stream};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGWINCH};
+use signal_hook::iterator::Signals;
+use tempfile::TempDir;
+
+use super::logs::{Layout, Printer};
+use crate::session::Session;
+use crate::submission::Request;
+use crate::{Usage, terminal};
+
+/// A job that has not started by then is said to be waiting.
+const QUIET_FOR: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    request: Request,
+    /// Give the job this terminal, as for a shell, which is the default command then
+    #[arg(long)]
+    pty: bool,
+}
+
+pub(crate) fn main(mut args: Args) -> Result<ExitCode> {
+    let mut session = Session::new()?;
+    if args.pty {
+        args.request.default_to_shell();
+    }
+    let is_input_spent = args.request.reads_standard_input();
+    let mut submission = args.request.into_submission(session.home())?;
+    // Input can be read once, so only a job that runs once gets it.
+    let runs_once = submission.array.is_none()
+        && submission.lines.is_none()
+        && submission.options.retries.unwrap_or(0) == 0;
+    ensure!(
+        !args.pty || runs_once,
+        Usage("--pty is for a job that runs once: no array and no retries".into())
+    );
+    let pty =
+        args.pty.then(PseudoTerminal::open).transpose().context("cannot open a pseudo-terminal")?;
+    submission.input = pty.as_ref().map(|pty| Input::Terminal(pty.path.clone().into()));
+    let _fifo = (pty.is_none() && runs_once && !is_input_spent)
+        .then(|| pipe_input(&mut submission))
+        .transpose()?;
+
+    // From here on a signal waits until there is a job to cancel.
+    let hangup = (!qyard_host::background::ignores_hangup()).then_some(SIGHUP);
+    let signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup))?;
+    let job = session.ask(|client| client.submit(&submission))?;
+    let interruption = cancel_on(signals, job);
+    match pty {
+        Some(pty) => relay_terminal(&mut session, job, pty)?,
+        None => relay_output(&submission, job, &interruption)?,
+    }
+    session.ask(|client| client.wait(&Selection::of(job), |_| {}))?;
+    exit_as(&mut session, job, interruption.load(Ordering::Relaxed))
+}
+
+/// Passes a pipe or file on to the job. The FIFO lives as long as what is returned.
+fn pipe_input(submission: &mut Submission) -> Result<Option<(TempDir, File)>> {
+    // A terminal, or /dev/null.
+    let kind = File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata()?.file_type();
+    if kind.is_char_device() {
+        return Ok(None);
+    }
+    let folder = tempfile::Builder::new()
+        .prefix("qyard-")
+        .tempdir()
+        .context("cannot make a folder for the job's input")?;
+    let name = format!("input-{:x}", qyard_host::machine::random()?);
+    let fifo = folder.path().join(&name);
+    make_fifo(&fifo)?;
+    // The job reaches the FIFO through our own descriptors. If we are killed it fails to start,
+    // where it would otherwise wait for a writer for ever.
+    let handle = File::open(folder.path())?;
+    submission.input = Some(Input::Pipe(
+        format!("/proc/{}/fd/{}/{name}", std::process::id(), handle.as_raw_fd()).as_str().into(),
+    ));
+    // The open returns when the job has opened its end, so no input is read before the job runs.
+    thread::spawn(move || io::copy(&mut io::stdin(), &mut File::options().write(true).open(fifo)?));
+    Ok(Some((folder, handle)))
+}
+
+fn cancel(job: JobId) {
+    let control = Control { jobs: Selection::of(job), action: Action::Cancel };
+    if let Err(error) =
+        Session::new().and_then(|mut session| session.ask(|client| client.control(&control)))
+    {
+        terminal::say(format_args!("cannot cancel job {job}: {error:#}"));
+    }
+}
+
+/// The first signal cancels the job, and is noted in the value returned. A second leaves at once.
+fn cancel_on(mut signals: Signals, job: JobId) -> Arc<AtomicI32> {
+    let interruption = Arc::new(AtomicI32::new(0));
+    let noted = interruption.clone();
+    thread::spawn(move || {
+        for signal in &mut signals {
+            if noted.swap(signal, Ordering::Relaxed) != 0 {
+                std::process::exit(128 + signal);
+            }
+            cancel(job);
+        }
+    });
+    interruption
+}
+
+fn relay_output(submission: &Submission, job: JobId, interruption: &AtomicI32) -> Result<()> {
+    if io::stderr().is_terminal() {
+        thread::spawn(move || {
+            thread::sleep(QUIET_FOR);
+            Session::new().and_then(|mut session| has_started(&mut session, job, true))
+        });
+    }
+    let relay = |stream, out: &mut dyn Write| {
+        let mut printer = Printer::new(job.into(), stream, Layout::Plain, out);
+        printer.follow = true;
+        match printer.print(&mut Session::new()?, None) {
+            // As in a pipeline, a job whose reader has left is ended.
+            Err(error)
+                if error
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+            {
+                interruption.store(SIGPIPE, Ordering::Relaxed);
+                Ok(cancel(job))
+            }
+            result => result,
+        }
+    };
+    thread::scope(|scope| {
+        let errors = submission
+            .options
+            .error
+            .is_none()
+            .then(|| scope.spawn(|| relay(Stream::Stderr, &mut io::stderr())));
+        if submission.options.output.is_none() {
+            relay(Stream::Stdout, &mut io::stdout())?;
+        }
+        errors.map_or(Ok(()), |thread| thread.join().expect("the relay does not panic"))
+    })
+}
+
+/// Also true if it has ended without starting.
+fn has_started(session: &mut Session, job: JobId, tell_if_not: bool) -> Result<bool> {
+    let detail = session.ask(|client| client.job(job.into()))?;
+    let row = detail.job()?.row;
+    let has_started = row.started_at.is_some() || row.state.is_final();
+    if !has_started && tell_if_not {
+        terminal::say(format_args!("job {job} is {}; Ctrl-C cancels it", row.state));
+    }
+    Ok(has_started)
+}
+
+fn relay_terminal(
+    session: &mut Session,
+    job: JobId,
+    PseudoTerminal { master, slave, .. }: PseudoTerminal,
+) -> Result<()> {
+    // Until the job starts, Ctrl-C has to stay a signal.
+    let pause = QUIET_FOR / 40;
+    let mut looks = 0;
+    while !has_started(session, job, looks == 40)? {
+        looks += 1;
+        thread::sleep(if looks < 40 { pause } else { pause * 10 });
+    }
+    let _raw = io::stdin().is_terminal().then(RawMode::enter).transpose()?;
+    let (mut keys, mut screen, window) = (master.try_clone()?, master.try_clone()?, master);
+    let mut resizes = Signals::new([SIGWINCH])?;
+    thread::spawn(move || resizes.forever().for_each(|_| copy_size_to(&window)));
+    // The end of piped input is passed on as Ctrl-D.
+    thread::spawn(move || {
+        io::copy(&mut io::stdin(), &mut keys).and_then(|_| keys.write_all(b"\x04"))
+    });
+    let mut unbuffered = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let output = thread::spawn(move || io::copy(&mut screen, &mut unbuffered));
+    session.ask(|client| client.wait(&Selection::of(job), |_| {}))?;
+    // With the last of its other ends closed, reading the master fails once it is drained.
+    drop(slave);
+    let _ = output.join();
+    Ok(())
+}
+
+fn exit_as(session: &mut Session, job: JobId, interruption: i32) -> Result<ExitCode> {
+    let detail = session.ask(|client| client.job(job.into()))?;
+    let job = detail.job()?;
+    let row = &job.row;
+    let is_own_doing = row.reason.is_none() && row.signal.is_none() && row.tasks.is_none();
+    if row.state != State::Succeeded && !is_own_doing && interruption != SIGPIPE {
+        terminal::say(super::wait::verdict(&job));
+    }
+    Ok(ExitCode::from(match (row.state, row.exit_code, row.signal) {
+        (State::Succeeded, ..) => 0,
+        _ if interruption != 0 => 128 + interruption as u8,
+        (_, Some(code @ 1..), _) => code,
+        (_, _, Some(signal)) => signal.saturating_add(128),
+        _ => 1,
+    }))
+}

@@ -1,0 +1,138 @@
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use qyard_model::api::{JobDetail, TaskQuery};
+use qyard_model::units::{format_duration, format_size};
+use qyard_model::{Condition, State, Target, Time};
+
+use crate::session::Session;
+use crate::terminal;
+
+const FAILED_TASKS_SHOWN: u32 = 10;
+const DEPENDENCIES_SHOWN: usize = 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// 12, an array task 12_3, or last
+    id: Target,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn main(args: Args) -> Result<ExitCode> {
+    let mut session = Session::new()?;
+    let json = session.ask(|client| client.job(args.id))?;
+    let job = json.job()?;
+    if args.json {
+        terminal::print_json(&job)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    io::stdout().write_all(describe(&job).as_bytes())?;
+    if let Some(failed @ 1..) = job.row.tasks.map(|tasks| tasks.failed) {
+        let (id, query) = (
+            job.row.id,
+            TaskQuery { state: Some(State::Failed), limit: Some(FAILED_TASKS_SHOWN), from: None },
+        );
+        let more = if failed > FAILED_TASKS_SHOWN {
+            format!(" (all {failed}: qyard list {id} --tasks --state failed)")
+        } else {
+            String::new()
+        };
+        writeln!(io::stdout(), "\nFailed tasks{more}")?;
+        super::list::task_table(&session.ask(|client| client.tasks(id, query))?).print()?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn duration(seconds: f64) -> String {
+    format_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
+fn describe(job: &JobDetail) -> String {
+    let (row, mut text) = (&job.row, String::new());
+    let mut field = |label: &str, value: Option<&dyn Display>| {
+        text.extend(value.map(|value| format!("{label:<12} {value}\n")))
+    };
+    macro_rules! optional {
+        ($label:literal, $value:expr) => {
+            field($label, $value.as_ref().map(|value| value as &dyn Display))
+        };
+    }
+    let style =
+        if terminal::has_colour() { terminal::style_of(row.state) } else { anstyle::Style::new() };
+    let reason = row
+        .reason
+        .filter(|_| job.message.is_some())
+        .map(|reason| format!(" ({reason})"))
+        .unwrap_or_default();
+    let running_for = row
+        .started_at
+        .filter(|_| row.state == State::Running)
+        .map(|at| format_duration(Time::now().since(at)));
+
+    field("job", Some(&row.id));
+    field("name", Some(&row.name));
+    field("state", Some(&format_args!("{style}{}{style:#}{reason}", row.state)));
+    optional!("why", job.message);
+    optional!("exit code", row.exit_code);
+    optional!(
+        "signal",
+        row.signal.map(|number| format!("{number} ({})", qyard_host::signal_name(number)))
+    );
+    optional!("tasks", row.tasks.map(terminal::describe_tally));
+    optional!("array", job.array.as_ref().filter(|_| row.tasks.is_some()));
+    optional!("at once", job.at_once);
+    optional!("line", job.line);
+    field("command", Some(&job.command_line));
+    field("folder", Some(&job.folder));
+    optional!("output", job.output);
+    optional!("error", job.error);
+    field("user", Some(&row.user));
+    field("queue", Some(&row.queue));
+    optional!("host", row.host);
+    field("priority", Some(&row.priority));
+    field("cpus", Some(&row.cpus));
+    optional!("time limit", job.time_limit_seconds.map(duration));
+    optional!("start at", job.start_at.map(terminal::local_time));
+    optional!("retries", Some(job.retries).filter(|retries| *retries > 0));
+    for after in job.after.iter().take(DEPENDENCIES_SHOWN) {
+        let condition = match after.condition {
+            Condition::Succeeded => "succeeds",
+            Condition::Failed => "fails",
+            Condition::Ended => "ends",
+        };
+        field(
+            "after",
+            Some(&format_args!(
+                "{} {condition} ({})",
+                after.id,
+                if after.met { "met" } else { "not met" }
+            )),
+        );
+    }
+    optional!(
+        "after",
+        job.after
+            .len()
+            .checked_sub(DEPENDENCIES_SHOWN + 1)
+            .map(|more| format!("and {} more", more + 1))
+    );
+    optional!("run time", running_for.or(job.wall_seconds.map(duration)));
+    optional!("cpu time", job.cpu_seconds.map(duration));
+    optional!("peak memory", job.peak_memory_bytes.map(|bytes| format_size(bytes.unsigned_abs())));
+
+    text.push('\n');
+    for event in &job.timeline {
+        let detail = event.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+        text += &format!(
+            "{}  {}{detail}\n",
+            terminal::local_time(event.at),
+            event.event.to_string().replace('_', " ")
+        );
+    }
+    text
+}

@@ -1,0 +1,31 @@
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use qyard_model::api::Submitted;
+
+use crate::session::Session;
+use crate::submission::Request;
+use crate::terminal;
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    request: Request,
+    /// Print the id as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn main(args: Args) -> Result<ExitCode> {
+    let mut session = Session::new()?;
+    let submission = args.request.into_submission(session.home())?;
+    let id = session.ask(|client| client.submit(&submission))?;
+    if args.json {
+        terminal::print_json(&Submitted { id })
+    } else {
+        writeln!(io::stdout(), "{id}")
+    }?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,124 @@
+//! The `qyard` program: the native commands, and the way into daemon and shepherd.
+
+mod commands;
+mod selection;
+mod session;
+mod submission;
+mod terminal;
+mod when;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use commands::{control, daemon, list, logs, prune, run, show, submit, wait};
+
+/// A batch queue that needs no set-up. With no command, shows the jobs and what is free.
+#[derive(Parser)]
+#[command(name = "qyard", version, args_conflicts_with_subcommands = true, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Print the overview as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+const AFTER_HELP: &str = "\
+Get started:
+  qyard submit ./simulate input.dat    queue a job; prints its id
+  qyard logs last -f                   follow its output
+  qyard wait --all                     wait until everything has ended
+
+An ID is 12, a range 12-20, an array task 12_3 or 12_3-7, or last.";
+
+#[derive(Subcommand)]
+#[command(defer = true)]
+enum Command {
+    /// Queue a command or script, and print its id
+    Submit(submit::Args),
+    /// Queue a command and stay with it: show its output, and exit as it does
+    Run(run::Args),
+    /// List unfinished jobs and the latest finished ones
+    #[command(visible_alias = "ls")]
+    List(list::Args),
+    /// Show everything about one job or task
+    Show(show::Args),
+    /// Print a job's output
+    #[command(alias = "log")]
+    Logs(logs::Args),
+    /// Wait for jobs to end; exit 0 only if all succeeded
+    Wait(wait::Args),
+    /// End jobs, whether they wait or run
+    Cancel(control::Args),
+    /// Keep jobs from starting
+    Hold(control::Args),
+    /// Let held jobs start
+    Release(control::Args),
+    /// Stop running jobs where they are
+    Suspend(control::Args),
+    /// Continue suspended jobs
+    Resume(control::Args),
+    /// Change jobs in place
+    Modify(control::ModifyArgs),
+    /// Run again what failed or was cancelled, and bring back its dependents
+    Retry(control::RetryArgs),
+    /// Forget finished jobs and delete their kept output
+    Prune(prune::Args),
+    /// Run the daemon in the foreground
+    Serve(daemon::ServeArgs),
+    /// Look at or stop the daemon
+    #[command(subcommand)]
+    Daemon(daemon::Command),
+}
+
+/// A mistake in the command line that clap cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let result = match arguments.get(1) {
+        Some(first) if first == qyard_host::shepherd::ARGUMENT => {
+            qyard_host::shepherd::main(&arguments[2..])
+                .map(|()| ExitCode::SUCCESS)
+                .map_err(Into::into)
+        }
+        _ => dispatch(Cli::parse_from(arguments)),
+    };
+    result.unwrap_or_else(|error| {
+        // Whoever read the output, such as `head`, has had enough.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        terminal::say(format_args!("{error:#}"));
+        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    })
+}
+
+fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
+    use qyard_model::api::Action;
+    let Some(command) = cli.command else { return list::overview(cli.json) };
+    match command {
+        Command::Submit(args) => submit::main(args),
+        Command::Run(args) => run::main(args),
+        Command::List(args) => list::main(args),
+        Command::Show(args) => show::main(args),
+        Command::Logs(args) => logs::main(args),
+        Command::Wait(args) => wait::main(args),
+        Command::Cancel(args) => control::main(args, Action::Cancel),
+        Command::Hold(args) => control::main(args, Action::Hold),
+        Command::Release(args) => control::main(args, Action::Release),
+        Command::Suspend(args) => control::main(args, Action::Suspend),
+        Command::Resume(args) => control::main(args, Action::Resume),
+        Command::Modify(args) => control::modify(args),
+        Command::Retry(args) => control::retry(args),
+        Command::Prune(args) => prune::main(args),
+        Command::Serve(args) => daemon::serve(args),
+        Command::Daemon(command) => daemon::main(command),
+    }
+}

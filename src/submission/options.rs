@@ -1,0 +1,204 @@
+//! The one table of job options, for the command line and for `#QYARD` directives.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use qyard_model::api::{After, JobOptions};
+use qyard_model::units::parse_duration;
+use qyard_model::{ArraySpec, Bytes, Condition, OutputPattern, Refusal, Target, Time};
+
+use crate::{Usage, terminal, when};
+
+#[derive(clap::Args, Default)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    pub(super) changeable: Changeable,
+    /// The queue to wait in
+    #[arg(short, long)]
+    pub(super) queue: Option<String>,
+    /// One task for each index, in $QYARD_TASK_ID: 1-100, 0-90:10, 1,5,7-9; %4 runs four at once
+    #[arg(long, value_name = "FIRST-LAST[:STEP][%AT_ONCE]")]
+    pub(super) array: Option<ArraySpec>,
+    /// One task for each line of the file (- for standard input), in $QYARD_LINE
+    #[arg(long, value_name = "FILE", conflicts_with = "array")]
+    pub(super) each_line: Option<PathBuf>,
+    /// Do not start until released
+    #[arg(long)]
+    pub(super) hold: bool,
+}
+
+/// The options that `modify` takes too.
+#[derive(clap::Args, Default)]
+pub(crate) struct Changeable {
+    /// A name to show and select by; the program's by default
+    #[arg(short, long)]
+    name: Option<OsString>,
+    /// Higher starts first; 0 by default, and may be negative
+    #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// CPUs to book for each task; 1 by default
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
+    /// End it after this long: 90s, 10m, 1h30m, 2d, 1:30:00, or none
+    #[arg(short, long, value_name = "DURATION", value_parser = time_limit)]
+    time: Option<Duration>,
+    /// Start no sooner than: 18:00, "tomorrow 3am", "2030-01-31 08:00", +2h
+    #[arg(long, value_name = "TIME", value_parser = when::parse)]
+    at: Option<Time>,
+    /// Run again up to N times after a failure
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Run at most N of an array's tasks at a time; 0 for no limit
+    #[arg(long, value_name = "N")]
+    at_once: Option<u32>,
+    /// Start after this job has succeeded; may be repeated
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    after: Vec<Target>,
+    /// Start after this job has ended in any way
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    after_any: Vec<Target>,
+    /// Start after this job has failed or been cancelled
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    after_fail: Vec<Target>,
+    /// Write standard output to this file; {id}, {task} and {name} are filled in
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<OsString>,
+    /// Write standard error to this file, which may be the same
+    #[arg(short, long, value_name = "FILE")]
+    error: Option<OsString>,
+    /// Run in this folder, not the current one
+    #[arg(long, value_name = "FOLDER")]
+    pub(super) chdir: Option<PathBuf>,
+    /// Set a variable for the job; may be repeated
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub(super) env: Vec<OsString>,
+}
+
+/// Zero stands for no limit, which has to be asked for in words.
+fn time_limit(text: &str) -> Result<Duration, Refusal> {
+    if text.eq_ignore_ascii_case("none") {
+        return Ok(Duration::ZERO);
+    }
+    let limit = Some(parse_duration(text)?).filter(|limit| limit.as_millis() > 0);
+    limit.ok_or_else(|| Refusal::invalid("that leaves no time to run; `none` means no limit"))
+}
+
+pub(super) fn current_folder() -> Result<PathBuf> {
+    std::env::current_dir().context("the current folder is gone; change to one that exists")
+}
+
+impl Options {
+    /// These options, with `base` filling in what they leave open.
+    pub(super) fn over(self, base: Self) -> Self {
+        let has_own_tasks = self.array.is_some() || self.each_line.is_some();
+        let mut changeable = self.changeable;
+        changeable.at_once =
+            changeable.at_once.or(self.array.as_ref().and_then(|array| array.at_once));
+        let (array, each_line) =
+            if has_own_tasks { (self.array, self.each_line) } else { (base.array, base.each_line) };
+        Self {
+            changeable: changeable.over(base.changeable),
+            queue: self.queue.or(base.queue),
+            array,
+            each_line,
+            hold: self.hold || base.hold,
+        }
+    }
+}
+
+impl Changeable {
+    fn over(self, base: Self) -> Self {
+        Self {
+            name: self.name.or(base.name),
+            priority: self.priority.or(base.priority),
+            cpus: self.cpus.or(base.cpus),
+            time: self.time.or(base.time),
+            at: self.at.or(base.at),
+            retries: self.retries.or(base.retries),
+            at_once: self.at_once.or(base.at_once),
+            after: [base.after, self.after].concat(),
+            after_any: [base.after_any, self.after_any].concat(),
+            after_fail: [base.after_fail, self.after_fail].concat(),
+            output: self.output.or(base.output),
+            error: self.error.or(base.error),
+            chdir: self.chdir.or(base.chdir),
+            env: [base.env, self.env].concat(),
+        }
+    }
+
+    fn has_dependencies(&self) -> bool {
+        !(self.after.is_empty() && self.after_any.is_empty() && self.after_fail.is_empty())
+    }
+
+    /// Refuses what is missing now, unless an earlier job may yet make it.
+    pub(super) fn lacks(&self, complaint: String) -> Result<()> {
+        if !self.has_dependencies() {
+            bail!(complaint);
+        }
+        terminal::say(format_args!(
+            "{complaint} (queued anyway, in case a job that it waits for makes it)"
+        ));
+        Ok(())
+    }
+
+    pub(crate) fn into_api(self) -> Result<JobOptions> {
+        let mut environment = Vec::new();
+        let folder = self
+            .chdir
+            .as_deref()
+            .map(std::path::absolute)
+            .transpose()
+            .context("cannot find the folder for --chdir")?
+            .map(Bytes::from);
+        if let Some(folder) = &folder {
+            if !folder.as_path().is_dir() {
+                self.lacks(format!("there is no folder {folder}"))?;
+            }
+            environment.push(Bytes([b"PWD=", &**folder].concat()));
+        }
+        if let Some(at) = self.at.filter(|at| Time::now().since(*at) > Duration::from_secs(60)) {
+            terminal::say(format_args!(
+                "{} has passed, so the job can start at once",
+                terminal::local_time(at)
+            ));
+        }
+        let has_dependencies = self.has_dependencies();
+        for entry in self.env.into_iter().map(Bytes::from) {
+            let name = entry.split(|byte| *byte == b'=').next().unwrap_or_default();
+            if name.is_empty() || name.len() == entry.len() {
+                bail!(Usage(format!("--env takes NAME=VALUE, not '{entry}'")));
+            }
+            if qyard_model::JOB_VARIABLES.iter().any(|own| own.as_bytes() == name) {
+                bail!(Usage(format!(
+                    "--env cannot set {}: qyard sets it for each job",
+                    Bytes::from(name)
+                )));
+            }
+            environment.push(entry);
+        }
+        let conditions = [
+            (self.after, Condition::Succeeded),
+            (self.after_any, Condition::Ended),
+            (self.after_fail, Condition::Failed),
+        ];
+        let after = conditions
+            .into_iter()
+            .flat_map(|(ids, condition)| ids.into_iter().map(move |id| After { id, condition }));
+        Ok(JobOptions {
+            name: self.name.map(Into::into),
+            priority: self.priority,
+            cpus: self.cpus,
+            time_limit_seconds: self.time.map(|limit| limit.as_secs_f64()),
+            start_at: self.at,
+            retries: self.retries,
+            at_once: self.at_once,
+            after: has_dependencies.then(|| after.collect()),
+            folder,
+            output: self.output.map(|path| OutputPattern(path.into())),
+            error: self.error.map(|path| OutputPattern(path.into())),
+            environment,
+        })
+    }
+}
