@@ -19,7 +19,7 @@ pub(crate) use options::Changeable;
 use options::Options;
 use program::Program;
 
-/// What `submit` and `run` both take.
+// What `submit` and `run` both take. Not a doc comment, which would replace their help.
 #[derive(clap::Args)]
 pub(crate) struct Request {
     #[command(flatten)]

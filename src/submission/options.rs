@@ -29,7 +29,7 @@ pub(crate) struct Options {
     pub(super) hold: bool,
 }
 
-/// The options that `modify` takes too.
+// The options that `modify` takes too. Not a doc comment, which would replace its help.
 #[derive(clap::Args, Default)]
 pub(crate) struct Changeable {
     /// A name to show and select by; the program's by default
