@@ -1,0 +1,117 @@
+//! What users were told and what really ran, and the promises that hold between them and the store.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use qyard_model::ledger::{Dependency, Ending};
+use qyard_model::shepherd::AttemptId;
+use qyard_model::{Condition, JobId, Outcome, Reason, Settings, State, Tally, Tasks, Time};
+use qyard_store::Reader;
+
+use crate::{Verdict, promise};
+
+#[derive(Clone)]
+pub(crate) struct Known {
+    pub(crate) tasks: u32,
+    pub(crate) settings: Settings,
+    pub(crate) dependencies: Vec<Dependency>,
+    pub(crate) is_long: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Life {
+    Running,
+    Ended(Outcome),
+    /// It ended, but the power failed before that was durable, or may have.
+    EndedBeforePowerLoss(Outcome),
+    Killed,
+}
+
+#[derive(Default)]
+pub(crate) struct Truth {
+    /// Every job that reached the core, by its latest use of the id.
+    pub(crate) jobs: BTreeMap<JobId, Known>,
+    pub(crate) acknowledged: BTreeSet<JobId>,
+    pub(crate) attempts: BTreeMap<AttemptId, Life>,
+    /// Tasks whose cancel or hold was acknowledged, and not asked to be undone since.
+    pub(crate) barred: BTreeSet<(JobId, u32)>,
+    pub(crate) retried: BTreeSet<JobId>,
+}
+
+impl Truth {
+    fn lives(&self, job: JobId, tasks: Tasks) -> impl Iterator<Item = (&AttemptId, &Life)> {
+        self.attempts.range(AttemptId { job, position: tasks.first, attempt: 0 }..=AttemptId { job, position: tasks.last, attempt: u32::MAX })
+    }
+
+    fn has_succeeded(&self, job: JobId, position: u32) -> bool {
+        let is_success = |life: &Life| matches!(life, Life::Ended(outcome) | Life::EndedBeforePowerLoss(outcome) if outcome.state() == State::Succeeded);
+        self.lives(job, Tasks::one(position)).any(|(_, life)| is_success(life))
+    }
+
+    pub(crate) fn start(&mut self, now: Time, id: AttemptId) -> Verdict {
+        promise!(self.jobs.contains_key(&id.job), "{id:?} is of no known job");
+        let job = &self.jobs[&id.job];
+        promise!(!self.attempts.contains_key(&id), "{id:?} started twice");
+        promise!(!self.barred.contains(&(id.job, id.position)), "{id:?} started after its cancel or hold was acknowledged");
+        promise!(job.settings.start_at.is_none_or(|at| at <= now), "{id:?} started before its time");
+        let earlier: Vec<_> = self.lives(id.job, Tasks::one(id.position)).collect();
+        promise!(earlier.iter().all(|(_, life)| **life != Life::Running), "{id:?} started beside another attempt");
+        promise!(self.retried.contains(&id.job) || earlier.len() as u32 <= job.settings.retries, "{id:?} ran again unasked");
+        let running = self.lives(id.job, Tasks::ALL).filter(|(_, life)| **life == Life::Running).count() as u32;
+        promise!(job.settings.at_once.is_none_or(|most| running < most), "{id:?} passed its array's limit");
+        for dependency in job.dependencies.iter().filter(|dependency| dependency.condition == Condition::Succeeded) {
+            let tasks = dependency.task.map_or(Tasks { first: 0, last: self.jobs[&dependency.on].tasks - 1 }, Tasks::one);
+            promise!(tasks.positions().all(|position| self.has_succeeded(dependency.on, position)), "{id:?} started before {dependency:?}");
+        }
+        self.attempts.insert(id, Life::Running);
+        Ok(())
+    }
+
+    /// Returns how many attempts were lost to reboots.
+    pub(crate) fn audit(&self, store: &Reader) -> Verdict<usize> {
+        let mut lost = 0;
+        for (&id, known) in &self.jobs {
+            let Some(job) = store.find_job(id).map_err(|error| error.to_string())? else {
+                promise!(!self.acknowledged.contains(&id), "job {id} was acknowledged and is lost");
+                promise!(self.lives(id, Tasks::ALL).next().is_none(), "job {id} ran and is not in the store");
+                continue;
+            };
+            promise!(job.state.is_final(), "job {id} never ended: {job:?}");
+            let (mut tally, mut next) = (Tally::default(), 0);
+            let mut endings = store.standing_endings(id, Tasks::ALL, usize::MAX, |_| true).map_err(|error| error.to_string())?;
+            for ending in &endings {
+                promise!(ending.tasks.first == next, "task {next} of job {id} has no result, or two");
+                next = ending.tasks.last + 1;
+                *tally.of(ending.outcome.state()) += ending.tasks.count();
+            }
+            promise!(next == known.tasks && tally == job.tally, "the results of job {id} do not add up to {:?}", job.tally);
+            for position in 0..known.tasks {
+                endings.extend(store.earlier_attempts(id, position).map_err(|error| error.to_string())?);
+            }
+            self.compare(id, &endings)?;
+            lost += endings.iter().filter(|ending| ending.outcome.reason == Some(Reason::HostLost)).count();
+        }
+        Ok(lost)
+    }
+
+    fn compare(&self, job: JobId, endings: &[Ending]) -> Verdict {
+        let attempt_of = |ending: &Ending| AttemptId { job, position: ending.tasks.last, attempt: ending.attempt };
+        let recorded: BTreeMap<_, _> = endings.iter().map(|ending| (attempt_of(ending), ending.outcome)).collect();
+        for (id, outcome) in &recorded {
+            promise!(outcome.exit.is_none() || self.attempts.contains_key(id), "{id:?} has an exit status and never ran");
+        }
+        for (id, life) in self.lives(job, Tasks::ALL) {
+            let outcome = recorded.get(id).copied();
+            let is_lost = outcome.is_some_and(|outcome| {
+                outcome.exit.is_none() && matches!(outcome.reason, Some(Reason::HostLost | Reason::ShepherdLost | Reason::Cancelled))
+            });
+            let agrees = match *life {
+                Life::Running => false,
+                Life::Ended(real) => outcome == Some(real),
+                Life::EndedBeforePowerLoss(real) => outcome == Some(real) || is_lost,
+                Life::Killed => is_lost,
+            };
+            promise!(agrees, "{id:?} was {life:?}, and the store has {outcome:?}");
+        }
+        Ok(())
+    }
+}
