@@ -1,5 +1,7 @@
 //! The `qyard` program: the native commands, and the way into daemon and shepherd.
 
+#![cfg_attr(not(test), no_main)]
+
 mod commands;
 mod selection;
 mod session;
@@ -8,7 +10,6 @@ mod terminal;
 mod when;
 
 use std::io;
-use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{control, daemon, list, logs, prune, run, show, submit, wait};
@@ -77,13 +78,17 @@ enum Command {
 #[error("{0}")]
 struct Usage(String);
 
-fn main() -> ExitCode {
+type ExitStatus = u8;
+const SUCCESS: ExitStatus = 0;
+
+#[cfg(not(test))]
+qyard_host::entry_point!(main);
+
+fn main() -> ExitStatus {
     let arguments: Vec<_> = std::env::args_os().collect();
     let result = match arguments.get(1) {
         Some(first) if first == qyard_host::shepherd::ARGUMENT => {
-            qyard_host::shepherd::main(&arguments[2..])
-                .map(|()| ExitCode::SUCCESS)
-                .map_err(Into::into)
+            qyard_host::shepherd::main(&arguments[2..]).map(|()| SUCCESS).map_err(Into::into)
         }
         _ => dispatch(Cli::parse_from(arguments)),
     };
@@ -93,14 +98,14 @@ fn main() -> ExitCode {
             .downcast_ref::<io::Error>()
             .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
         {
-            return ExitCode::SUCCESS;
+            return SUCCESS;
         }
         terminal::say(format_args!("{error:#}"));
-        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        if error.is::<Usage>() { 2 } else { 1 }
     })
 }
 
-fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
+fn dispatch(cli: Cli) -> anyhow::Result<ExitStatus> {
     use qyard_model::api::Action;
     let Some(command) = cli.command else { return list::overview(cli.json) };
     match command {

@@ -7,14 +7,22 @@ use anyhow::{Context, Result, ensure};
 use qyard_client::Client;
 use qyard_model::api::{JobOptions, Submission};
 
+use crate::Bench;
 use crate::report::{median, print};
 use crate::systems::{Kind, QUEUE_ONLY, System, USUAL};
-use crate::Bench;
 
 /// The sum of a numeric field over some `/proc` files.
 fn sum_of(field: &str, files: impl IntoIterator<Item = String>) -> f64 {
     let texts = files.into_iter().filter_map(|file| std::fs::read_to_string(file).ok());
-    let value = |line: &str| line.split_once(':').filter(|(name, _)| name.ends_with(field))?.1.split_whitespace().next()?.parse::<f64>().ok();
+    let value = |line: &str| {
+        line.split_once(':')
+            .filter(|(name, _)| name.ends_with(field))?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse::<f64>()
+            .ok()
+    };
     texts.map(|text| text.lines().filter_map(value).sum::<f64>()).sum()
 }
 
@@ -26,8 +34,14 @@ fn threads(pid: u32) -> Vec<String> {
 /// The daemon and its children, which for qyard are its shepherds.
 fn family(system: &System) -> Result<Vec<u32>> {
     let daemon = system.daemon_pid().context("no daemon")?;
-    let lists: String = threads(daemon).iter().filter_map(|thread| std::fs::read_to_string(format!("{thread}/children")).ok()).collect();
-    Ok([daemon].into_iter().chain(lists.split_whitespace().filter_map(|pid| pid.parse().ok())).collect())
+    let lists: String = threads(daemon)
+        .iter()
+        .filter_map(|thread| std::fs::read_to_string(format!("{thread}/children")).ok())
+        .collect();
+    Ok([daemon]
+        .into_iter()
+        .chain(lists.split_whitespace().filter_map(|pid| pid.parse().ok()))
+        .collect())
 }
 
 fn resident_kib(system: &System) -> Result<f64> {
@@ -45,7 +59,10 @@ pub(crate) fn million(bench: &Bench) -> Result<()> {
         let system = System::start(bench, kind, QUEUE_ONLY)?;
         system.shell.run(&system.submit("/bin/true"))?;
         let before = resident_kib(&system)?;
-        times.push((kind.name(), 1000.0 * system.shell.time(&system.submit(&format!("--array 1-{tasks} /bin/true")))?));
+        times.push((
+            kind.name(),
+            1000.0 * system.shell.time(&system.submit(&format!("--array 1-{tasks} /bin/true")))?,
+        ));
         sizes.push((kind.name(), (resident_kib(&system)? - before) / 1024.0));
     }
     print(&format!("Submitting an array of {tasks}"), "ms", &times);
@@ -56,13 +73,25 @@ pub(crate) fn million(bench: &Bench) -> Result<()> {
 /// qyard is filled through its API, only because that is quicker than its command.
 fn fill(system: &System, jobs: usize) -> Result<()> {
     if system.kind != Kind::Qyard {
-        return system.shell.run(&format!("seq {jobs} | xargs -P4 -n1 {} >/dev/null", system.submit("/bin/true"))).map(drop);
+        return system
+            .shell
+            .run(&format!("seq {jobs} | xargs -P4 -n1 {} >/dev/null", system.submit("/bin/true")))
+            .map(drop);
     }
-    let mut client = Client::new(UnixStream::connect(system.shell.folder().join("state/run/daemon.sock"))?);
+    let mut client =
+        Client::new(UnixStream::connect(system.shell.folder().join("state/run/daemon.sock"))?);
     for number in 0..jobs {
-        let options = JobOptions { folder: Some(system.shell.folder().to_owned().into()), ..JobOptions::default() };
+        let options = JobOptions {
+            folder: Some(system.shell.folder().to_owned().into()),
+            ..JobOptions::default()
+        };
         let command = vec!["/bin/true".into(), number.to_string().as_str().into()];
-        client.submit(&Submission { key: Some(format!("{number:029}")), command, options, ..Submission::default() })?;
+        client.submit(&Submission {
+            key: Some(format!("{number:029}")),
+            command,
+            options,
+            ..Submission::default()
+        })?;
     }
     Ok(())
 }
@@ -85,11 +114,19 @@ pub(crate) fn long_queue(bench: &Bench) -> Result<()> {
             system.shell.run(&system.submit("/bin/true"))?;
             restart.push(1000.0 * began.elapsed().as_secs_f64());
         }
-        let listed: usize = system.shell.run(&format!("{} | grep -c true", system.list()))?.trim().parse()?;
+        let listed: usize =
+            system.shell.run(&format!("{} | grep -c true", system.list()))?.trim().parse()?;
         ensure!(listed >= jobs, "{} lists only {listed} jobs after its restarts", kind.name());
         for _ in 0..bench.rounds() {
-            let submissions = |system: &System| system.shell.time(&format!("for i in {{1..{probes}}}; do {}; done", system.submit("/bin/true")));
-            slowdown.push(submissions(&system)? / submissions(&System::start(bench, kind, QUEUE_ONLY)?)?);
+            let submissions = |system: &System| {
+                system.shell.time(&format!(
+                    "for i in {{1..{probes}}}; do {}; done",
+                    system.submit("/bin/true")
+                ))
+            };
+            slowdown.push(
+                submissions(&system)? / submissions(&System::start(bench, kind, QUEUE_ONLY)?)?,
+            );
         }
         lists.push((kind.name(), median(list)));
         restarts.push((kind.name(), median(restart)));
@@ -111,7 +148,12 @@ pub(crate) fn idle(bench: &Bench) -> Result<()> {
         system.shell.run(&format!("{submit}; {submit}; {}; {}", system.wait(), system.list()))?;
         std::thread::sleep(Duration::from_secs(3));
         let pids = family(&system)?;
-        let switches = || sum_of("ctxt_switches", pids.iter().flat_map(|pid| threads(*pid)).map(|thread| format!("{thread}/status")));
+        let switches = || {
+            sum_of(
+                "ctxt_switches",
+                pids.iter().flat_map(|pid| threads(*pid)).map(|thread| format!("{thread}/status")),
+            )
+        };
         let before = switches();
         std::thread::sleep(watched);
         wakeups.push((kind.name(), switches() - before));

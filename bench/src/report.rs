@@ -19,14 +19,22 @@ pub(crate) fn contest(rounds: usize, contestants: Vec<Contestant>) -> Result<Vec
             samples.push(measure()?);
         }
     }
-    Ok(contestants.into_iter().zip(samples).map(|((name, _), samples)| (name, median(samples))).collect())
+    Ok(contestants
+        .into_iter()
+        .zip(samples)
+        .map(|((name, _), samples)| (name, median(samples)))
+        .collect())
 }
 
 /// The first figure is qyard's.
 pub(crate) fn print(title: &str, unit: &str, figures: &[(String, f64)]) {
     println!("\n{title}");
     for (number, (name, value)) in figures.iter().enumerate() {
-        let ratio = if number == 0 || *value == 0.0 { String::new() } else { format!("qyard / this = {:.2}", figures[0].1 / value) };
+        let ratio = if number == 0 || *value == 0.0 {
+            String::new()
+        } else {
+            format!("qyard / this = {:.2}", figures[0].1 / value)
+        };
         let precision = if *value < 100.0 { 2 } else { 0 };
         println!("{}", format!("  {name:<48}{value:>10.precision$} {unit:<9}{ratio}").trim_end());
     }

@@ -20,7 +20,12 @@ impl Shell {
     pub(crate) fn new() -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let own = |name| (name, folder.path().as_os_str().to_owned());
-        let variables = vec![("PATH", std::env::var_os("PATH").unwrap_or_default()), own("HOME"), own("TMPDIR"), own("XDG_RUNTIME_DIR")];
+        let variables = vec![
+            ("PATH", std::env::var_os("PATH").unwrap_or_default()),
+            own("HOME"),
+            own("TMPDIR"),
+            own("XDG_RUNTIME_DIR"),
+        ];
         Ok(Self { folder, variables })
     }
 
@@ -36,7 +41,11 @@ impl Shell {
     pub(crate) fn command(&self, line: &str) -> Command {
         let words = shlex::split(line).expect("the benchmark's own commands are well quoted");
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).env_clear().envs(self.variables.iter().cloned()).current_dir(self.folder());
+        command
+            .args(&words[1..])
+            .env_clear()
+            .envs(self.variables.iter().cloned())
+            .current_dir(self.folder());
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         command
     }
@@ -46,7 +55,11 @@ impl Shell {
         // Files and not pipes: a peer's background processes would keep a pipe open.
         let [output, errors] = ["bench.out", "bench.err"].map(|name| self.folder().join(name));
         let mut bash = self.command("bash -e -c");
-        let status = bash.arg(script).stdout(std::fs::File::create(&output)?).stderr(std::fs::File::create(&errors)?).status()?;
+        let status = bash
+            .arg(script)
+            .stdout(std::fs::File::create(&output)?)
+            .stderr(std::fs::File::create(&errors)?)
+            .status()?;
         ensure!(status.success(), "`{script}` failed: {}", std::fs::read_to_string(errors)?);
         Ok(std::fs::read_to_string(output)?)
     }

@@ -1,6 +1,5 @@
 //! The commands that change existing jobs.
 
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,6 +7,7 @@ use qyard_model::api::{Action, Control, JobOptions, Retry, Selection};
 use qyard_model::units::counted;
 use qyard_model::{JobId, JobRef, State, Target};
 
+use crate::ExitStatus;
 use crate::selection::{self, Jobs, States};
 use crate::session::Session;
 use crate::submission::Changeable;
@@ -57,14 +57,14 @@ pub(crate) struct ModifyArgs {
     json: bool,
 }
 
-pub(crate) fn main(args: Args, action: Action) -> Result<ExitCode> {
+pub(crate) fn main(args: Args, action: Action) -> Result<ExitStatus> {
     carry_out(
         Control { jobs: selection::required(args.jobs.selection(args.states.states))?, action },
         args.json,
     )
 }
 
-pub(crate) fn retry(mut args: RetryArgs) -> Result<ExitCode> {
+pub(crate) fn retry(mut args: RetryArgs) -> Result<ExitStatus> {
     let mut retry = Retry { ignore_dependencies: args.ignore_dependencies, ..Retry::default() };
     if args.failed {
         retry.states = vec![State::Failed];
@@ -77,7 +77,7 @@ pub(crate) fn retry(mut args: RetryArgs) -> Result<ExitCode> {
     main(args.common, Action::Retry(retry))
 }
 
-pub(crate) fn modify(args: ModifyArgs) -> Result<ExitCode> {
+pub(crate) fn modify(args: ModifyArgs) -> Result<ExitStatus> {
     let mut options = args.options.into_api()?;
     options.after = options.after.or(args.no_dependencies.then(Vec::new));
     anyhow::ensure!(
@@ -88,7 +88,7 @@ pub(crate) fn modify(args: ModifyArgs) -> Result<ExitCode> {
     carry_out(Control { jobs, action: Action::Modify(Box::new(options)) }, args.json)
 }
 
-fn carry_out(control: Control, json: bool) -> Result<ExitCode> {
+fn carry_out(control: Control, json: bool) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     let result = match control.action {
         // Made twice, a retry could run a quick job twice.

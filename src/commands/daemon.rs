@@ -1,7 +1,6 @@
 //! `serve`, `daemon status` and `daemon stop`.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -12,6 +11,7 @@ use qyard_model::api::Status;
 use qyard_model::units::{format_duration, parse_duration};
 
 use crate::terminal;
+use crate::{ExitStatus, SUCCESS};
 
 #[derive(clap::Args)]
 pub(crate) struct ServeArgs {
@@ -49,20 +49,20 @@ pub(crate) enum Command {
     Stop,
 }
 
-pub(crate) fn serve(args: ServeArgs) -> Result<ExitCode> {
+pub(crate) fn serve(args: ServeArgs) -> Result<ExitStatus> {
     let options = ServeOptions { name: args.name, cpus: args.cpus, keep: args.keep };
     qyard_daemon::serve(
         Home::find()?,
         if args.background { Mode::Background } else { Mode::Foreground(options) },
     )?;
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
-pub(crate) fn main(command: Command) -> Result<ExitCode> {
+pub(crate) fn main(command: Command) -> Result<ExitStatus> {
     let home = Home::find()?;
     let Some(mut client) = background::connect(&home)?.map(Client::new) else {
         terminal::say(format_args!("no daemon is running for {}", home.root().display()));
-        return Ok(ExitCode::from(u8::from(matches!(command, Command::Status { .. }))));
+        return Ok(u8::from(matches!(command, Command::Status { .. })));
     };
     match command {
         Command::Status { json: true } => terminal::print_json(&client.status()?)?,
@@ -82,7 +82,7 @@ pub(crate) fn main(command: Command) -> Result<ExitCode> {
             });
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 fn print_status(status: &Status) -> io::Result<()> {

@@ -1,7 +1,6 @@
 //! `list`, and the overview that bare `qyard` gives.
 
 use std::io::{self, BufWriter, Write};
-use std::process::ExitCode;
 
 use anyhow::Result;
 use qyard_client::Client;
@@ -13,6 +12,7 @@ use crate::Usage;
 use crate::selection::{Jobs, States};
 use crate::session::Session;
 use crate::terminal::{self, Table};
+use crate::{ExitStatus, SUCCESS};
 
 const LATEST_FINISHED: u32 = 10;
 const OVERVIEW_FINISHED: u32 = 5;
@@ -32,7 +32,7 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn main(args: Args) -> Result<ExitCode> {
+pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let jobs = args.jobs.selection(args.states.states);
     let mut session = Session::new()?;
     if args.tasks || jobs.ids.iter().any(|id| id.indices.is_some()) {
@@ -43,7 +43,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     if args.json {
         // Rows that are out cannot be taken back, so only a list that is yet to begin is asked for again.
         session.ask(|client| print_json_rows(client, &listing))?;
-        return Ok(ExitCode::SUCCESS);
+        return Ok(SUCCESS);
     }
     let table = session.ask(|client| job_table(client, &listing, |_| true))?;
     match (table.rows(), latest_finished) {
@@ -51,7 +51,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
         (0, None) => terminal::say("no jobs match"),
         _ => table.print()?,
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 fn print_json_rows(client: &mut Client, listing: &Listing) -> Result<()> {
@@ -134,7 +134,7 @@ fn each_task(
     }
 }
 
-fn list_tasks(session: &mut Session, jobs: Selection, json: bool) -> Result<ExitCode> {
+fn list_tasks(session: &mut Session, jobs: Selection, json: bool) -> Result<ExitStatus> {
     let Selection { ids, states, all: false, name: None, queue: None, user: None } = jobs else {
         return Err(Usage("tasks are selected only by id and --state".into()).into());
     };
@@ -153,7 +153,7 @@ fn list_tasks(session: &mut Session, jobs: Selection, json: bool) -> Result<Exit
     } else {
         task_table(&rows).print()?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
@@ -175,7 +175,7 @@ pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
     table
 }
 
-pub(crate) fn overview(json: bool) -> Result<ExitCode> {
+pub(crate) fn overview(json: bool) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     let listing = Listing { jobs: Selection::default(), latest_finished: Some(OVERVIEW_FINISHED) };
     let status = session.ask(Client::status)?;
@@ -195,7 +195,7 @@ pub(crate) fn overview(json: bool) -> Result<ExitCode> {
         terminal::print_json(
             &serde_json::json!({ "daemon": status, "unfinished": unfinished, "jobs": shown }),
         )?;
-        return Ok(ExitCode::SUCCESS);
+        return Ok(SUCCESS);
     }
     let free = status.cpus.saturating_sub(status.cpus_in_use);
     let jobs = if unfinished.total() == 0 {
@@ -212,12 +212,12 @@ pub(crate) fn overview(json: bool) -> Result<ExitCode> {
     status.trouble.iter().for_each(terminal::say);
     if table.rows() == 0 {
         terminal::say("`qyard submit COMMAND` queues a job, and `qyard --help` lists the rest");
-        return Ok(ExitCode::SUCCESS);
+        return Ok(SUCCESS);
     }
     writeln!(io::stdout())?;
     table.print()?;
     if unfinished.queued + unfinished.held > OVERVIEW_WAITING {
         terminal::say("`qyard list` shows all the jobs that wait");
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }

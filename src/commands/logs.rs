@@ -1,7 +1,6 @@
 //! Printing jobs' output. An array's comes task by task, in order.
 
 use std::io::{self, IsTerminal, Read, Write};
-use std::process::ExitCode;
 
 use anyhow::Result;
 use qyard_client::Error;
@@ -10,6 +9,7 @@ use qyard_model::{Reason, State, Stream, Target};
 
 use crate::session::Session;
 use crate::terminal;
+use crate::{ExitStatus, SUCCESS};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -40,7 +40,7 @@ pub(super) enum Layout {
     Json,
 }
 
-pub(crate) fn main(args: Args) -> Result<ExitCode> {
+pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     let detail = session.ask(|client| client.job(Target { indices: None, ..args.id }))?;
     let job = detail.job()?;
@@ -81,7 +81,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
             terminal::say(format_args!("job {} has not run ({}){why}", job.row.id, job.row.state));
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 pub(super) struct Printer<W> {

@@ -10,14 +10,13 @@ pub(crate) mod show;
 pub(crate) mod submit;
 pub(crate) mod wait;
 
-use std::process::ExitCode;
-
 use qyard_model::Refusal;
 
+use crate::ExitStatus;
 use crate::terminal;
 
 /// Reports the jobs that a command could not be applied to, if there were any.
-fn exit_for(refused: &[Refusal]) -> ExitCode {
+fn exit_for(refused: &[Refusal]) -> ExitStatus {
     refused.iter().for_each(terminal::say);
-    ExitCode::from(u8::from(!refused.is_empty()))
+    u8::from(!refused.is_empty())
 }

@@ -1,4 +1,3 @@
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -6,6 +5,7 @@ use qyard_model::Time;
 use qyard_model::api::Prune;
 use qyard_model::units::{counted, parse_duration};
 
+use crate::ExitStatus;
 use crate::selection::{self, Jobs, States};
 use crate::session::Session;
 use crate::terminal;
@@ -24,7 +24,7 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn main(mut args: Args) -> Result<ExitCode> {
+pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     args.jobs.all |= args.older_than.is_some() && args.jobs.ids.is_empty();
     let jobs = selection::required(args.jobs.selection(args.states.states))?;
     let prune = Prune { jobs, ended_before: args.older_than.map(|age| Time::now() - age) };

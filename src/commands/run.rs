@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileTypeExt;
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::thread;
@@ -19,6 +18,7 @@ use signal_hook::iterator::Signals;
 use tempfile::TempDir;
 
 use super::logs::{Layout, Printer};
+use crate::ExitStatus;
 use crate::session::Session;
 use crate::submission::Request;
 use crate::{Usage, terminal};
@@ -36,7 +36,7 @@ pub(crate) struct Args {
     pty: bool,
 }
 
-pub(crate) fn main(mut args: Args) -> Result<ExitCode> {
+pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     if args.pty {
         args.request.default_to_shell();
@@ -196,7 +196,7 @@ fn relay_terminal(
     Ok(())
 }
 
-fn exit_as(session: &mut Session, job: JobId, interruption: i32) -> Result<ExitCode> {
+fn exit_as(session: &mut Session, job: JobId, interruption: i32) -> Result<ExitStatus> {
     let detail = session.ask(|client| client.job(job.into()))?;
     let job = detail.job()?;
     let row = &job.row;
@@ -204,11 +204,11 @@ fn exit_as(session: &mut Session, job: JobId, interruption: i32) -> Result<ExitC
     if row.state != State::Succeeded && !is_own_doing && interruption != SIGPIPE {
         terminal::say(super::wait::verdict(&job));
     }
-    Ok(ExitCode::from(match (row.state, row.exit_code, row.signal) {
+    Ok(match (row.state, row.exit_code, row.signal) {
         (State::Succeeded, ..) => 0,
         _ if interruption != 0 => 128 + interruption as u8,
         (_, Some(code @ 1..), _) => code,
         (_, _, Some(signal)) => signal.saturating_add(128),
         _ => 1,
-    }))
+    })
 }

@@ -1,6 +1,5 @@
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,6 +9,7 @@ use qyard_model::{Condition, State, Target, Time};
 
 use crate::session::Session;
 use crate::terminal;
+use crate::{ExitStatus, SUCCESS};
 
 const FAILED_TASKS_SHOWN: u32 = 10;
 const DEPENDENCIES_SHOWN: usize = 20;
@@ -23,13 +23,13 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn main(args: Args) -> Result<ExitCode> {
+pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     let json = session.ask(|client| client.job(args.id))?;
     let job = json.job()?;
     if args.json {
         terminal::print_json(&job)?;
-        return Ok(ExitCode::SUCCESS);
+        return Ok(SUCCESS);
     }
     io::stdout().write_all(describe(&job).as_bytes())?;
     if let Some(failed @ 1..) = job.row.tasks.map(|tasks| tasks.failed) {
@@ -45,7 +45,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
         writeln!(io::stdout(), "\nFailed tasks{more}")?;
         super::list::task_table(&session.ask(|client| client.tasks(id, query))?).print()?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 fn duration(seconds: f64) -> String {

@@ -1,5 +1,4 @@
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use anyhow::Result;
 use qyard_model::api::Submitted;
@@ -7,6 +6,7 @@ use qyard_model::api::Submitted;
 use crate::session::Session;
 use crate::submission::Request;
 use crate::terminal;
+use crate::{ExitStatus, SUCCESS};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -18,7 +18,7 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn main(args: Args) -> Result<ExitCode> {
+pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     let submission = args.request.into_submission(session.home())?;
     let id = session.ask(|client| client.submit(&submission))?;
@@ -27,5 +27,5 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     } else {
         writeln!(io::stdout(), "{id}")
     }?;
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }

@@ -1,15 +1,13 @@
 use std::io::{self, IsTerminal};
-use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressStyle};
-use qyard_model::api::{JobDetail, Progress};
+use qyard_model::api::JobDetail;
 use qyard_model::units::counted;
 
+use crate::ExitStatus;
 use crate::selection::{self, Jobs};
 use crate::session::Session;
-use crate::terminal;
+use crate::terminal::{self, ProgressBar};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -20,19 +18,14 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn main(args: Args) -> Result<ExitCode> {
+pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut jobs = selection::required(args.jobs.selection(Vec::new()))?;
     let mut session = Session::new()?;
     jobs.ids = jobs.ids.into_iter().map(|id| session.pin(id)).collect::<Result<_>>()?;
-    let mut bar = None;
-    let result = session.ask(|client| {
-        client.wait(&jobs, |progress| {
-            if io::stderr().is_terminal() {
-                draw(bar.get_or_insert_with(new_bar), progress);
-            }
-        })
-    });
-    bar.iter().for_each(ProgressBar::finish_and_clear);
+    let bar = io::stderr().is_terminal().then(ProgressBar::start);
+    let result = session
+        .ask(|client| client.wait(&jobs, |progress| bar.iter().for_each(|bar| bar.show(progress))));
+    drop(bar);
     let result = result?;
 
     if args.json {
@@ -55,7 +48,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
             ));
         }
     }
-    Ok(ExitCode::from(u8::from(!result.unsuccessful.is_empty())))
+    Ok(u8::from(!result.unsuccessful.is_empty()))
 }
 
 /// One line on how a job ended.
@@ -73,29 +66,4 @@ pub(super) fn verdict(job: &JobDetail) -> String {
         row.state,
         if how.is_empty() { "" } else { ": " }
     )
-}
-
-fn new_bar() -> ProgressBar {
-    let template = "{bar:30} {human_pos}/{human_len} done, {elapsed} {wide_msg}";
-    let bar = ProgressBar::new(0)
-        .with_style(ProgressStyle::with_template(template).expect("the template is sound"));
-    bar.enable_steady_tick(Duration::from_secs(1));
-    bar
-}
-
-fn draw(bar: &ProgressBar, progress: &Progress) {
-    let counts =
-        [(progress.failed, "failed"), (progress.cancelled, "cancelled"), (progress.held, "held")];
-    let notes: Vec<_> = counts
-        .iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, state)| format!("{count} {state}"))
-        .collect();
-    bar.set_length(progress.total);
-    bar.set_position(progress.finished);
-    bar.set_message(if notes.is_empty() {
-        String::new()
-    } else {
-        format!("({})", notes.join(", "))
-    });
 }

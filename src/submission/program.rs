@@ -37,7 +37,7 @@ fn shell() -> Bytes {
 }
 
 fn base_name(word: &[u8]) -> Bytes {
-    let name = word.rsplit_str("/").next().unwrap_or_default();
+    let name = word.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
     name[..name.len().min(limits::NAME_BYTES)].into()
 }
 
@@ -299,7 +299,7 @@ fn read_script(path: &Path, typed: &Bytes) -> Result<Option<Vec<u8>>> {
         }
         file => file.with_context(|| format!("cannot read {typed}"))?,
     };
-    if !content.starts_with(b"#!") && text::clean(&content).contains(&0) {
+    if !content.starts_with(b"#!") && !text::is_text(&content) {
         ensure!(
             machine::may_execute(path),
             "{typed} is not executable; run chmod +x {}",

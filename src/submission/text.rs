@@ -48,3 +48,7 @@ pub(super) fn clean(content: &[u8]) -> Cow<'_, [u8]> {
         _ => text,
     }
 }
+
+pub(super) fn is_text(start: &[u8]) -> bool {
+    !start.contains(&0) || Encoding::for_bom(start).is_some()
+}

@@ -1,5 +1,6 @@
 //! Writing for people: results to standard output, talk to standard error.
 
+mod progress;
 mod table;
 
 use std::fmt::Display;
@@ -9,6 +10,7 @@ use anstyle::{AnsiColor, Style};
 use jiff::tz::TimeZone;
 use qyard_model::{Reason, State, Tally, Time};
 
+pub(crate) use progress::ProgressBar;
 pub(crate) use table::Table;
 
 /// Talk that nobody can read is no reason to fail.

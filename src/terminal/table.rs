@@ -50,7 +50,7 @@ impl Table {
 
     /// Columns with nothing in them are left out. On a terminal, the last is cut to fit.
     pub(crate) fn print(&self) -> io::Result<()> {
-        let (room, has_colour) = (qyard_host::terminal::columns(), super::has_colour());
+        let (room, has_colour) = (qyard_host::terminal::columns(io::stdout()), super::has_colour());
         let shown: Vec<usize> =
             (0..self.headings.len()).filter(|column| self.widths[*column] > 0).collect();
         let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());

@@ -73,6 +73,8 @@ pub struct Core {
     start_times: BTreeSet<(Time, JobId)>,
     dependencies: dependencies::Unmet,
     lanes: lanes::Lanes,
+    /// When surplus idle shepherds are next let go.
+    retire_at: Option<Time>,
     parked: Vec<control::Parked>,
 
     changes: Vec<Change>,
@@ -93,9 +95,20 @@ impl Core {
         Ok(())
     }
 
+    /// Whether `advance` may consult its `History`, which must then be up to date.
+    pub fn needs_history(&self) -> bool {
+        !self.parked.is_empty()
+    }
+
     /// When `advance` is next due if no input comes.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.start_times.first().map(|(at, _)| *at).into_iter().chain(self.lanes.next_stall()).min()
+        self.start_times
+            .first()
+            .map(|(at, _)| *at)
+            .into_iter()
+            .chain(self.lanes.next_stall())
+            .chain(self.retire_at)
+            .min()
     }
 
     /// Stops or restarts the starting of jobs. Stopping takes back what was granted ahead.
@@ -110,6 +123,14 @@ impl Core {
 
     pub fn take_changes(&mut self) -> Vec<Change> {
         let mut changes = std::mem::take(&mut self.changes);
+        // A new job is written once, as it stands now.
+        let mut is_written = BTreeSet::new();
+        for change in &mut changes {
+            if let Change::Submitted(job, _) = change {
+                **job = self.jobs[&job.id].job.clone();
+                is_written.insert(job.id);
+            }
+        }
         for key in std::mem::take(&mut self.dirty_spans) {
             changes.push(
                 self.spans.get(&key).map_or(Change::SpanGone(key), |span| Change::Span(*span)),
@@ -117,7 +138,7 @@ impl Core {
         }
         for id in std::mem::take(&mut self.dirty_jobs) {
             let job = &self.jobs[&id].job;
-            changes.push(Change::Job(Box::new(job.clone())));
+            changes.extend((!is_written.contains(&id)).then(|| Change::Job(Box::new(job.clone()))));
             if job.state.is_final() {
                 self.jobs.remove(&id);
             }

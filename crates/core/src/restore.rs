@@ -30,6 +30,7 @@ impl Core {
             start_times: Default::default(),
             dependencies: Default::default(),
             lanes: Default::default(),
+            retire_at: None,
             parked: Vec::new(),
             changes: Vec::new(),
             dirty_jobs: Default::default(),

@@ -14,8 +14,8 @@ use qyard_model::{JobId, ShepherdId, Tasks, Time};
 use crate::lanes::{Lane, Pace};
 use crate::{Core, Effect};
 
-/// Idle shepherds that are kept, so that the next job need not wait for one to start.
-const SPARE_SHEPHERDS: usize = 2;
+/// One idle shepherd stays, so that the next job need not wait for one. Others go after this long.
+const SURPLUS_FOR: Duration = Duration::from_secs(1);
 
 /// Whether `a` is due before `b`. Jobs of one priority that run the same command are not told apart.
 fn outranks(a: &Job, b: &Job) -> bool {
@@ -33,7 +33,7 @@ impl Core {
         if !self.halted {
             self.top_up(now);
         }
-        self.retire_idle();
+        self.retire_idle(now);
     }
 
     fn free_cpus(&self) -> u32 {
@@ -179,10 +179,15 @@ impl Core {
         self.touch(now, job);
     }
 
-    fn retire_idle(&mut self) {
+    fn retire_idle(&mut self, now: Time) {
         let (mut surplus, fresh): (Vec<_>, Vec<_>) =
             self.lanes.idle().iter().partition(|id| self.lane(**id).adopted);
-        surplus.extend(fresh.into_iter().skip(SPARE_SHEPHERDS));
+        let is_due = self.retire_at.take_if(|at| *at <= now).is_some();
+        if is_due {
+            surplus.extend(fresh.iter().skip(1));
+        } else if fresh.len() > 1 {
+            self.retire_at.get_or_insert(now + SURPLUS_FOR);
+        }
         for shepherd in surplus {
             self.lanes.remove(shepherd);
             self.effects.push(Effect::Order(shepherd, Order::Retire));

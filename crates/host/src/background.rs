@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -91,7 +92,7 @@ pub(crate) fn own_program() -> io::Result<PathBuf> {
 }
 
 fn open_lock(path: &Path) -> io::Result<File> {
-    File::options().read(true).append(true).create(true).open(path).doing("open", path)
+    File::options().read(true).append(true).create(true).mode(0o600).open(path).doing("open", path)
 }
 
 /// The right to be this home's daemon, until it is dropped or the process ends.

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod background;
+pub mod entry;
 mod home;
 pub mod journal;
 pub mod machine;

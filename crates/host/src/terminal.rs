@@ -14,9 +14,9 @@ pub fn make_fifo(path: &Path) -> io::Result<()> {
     Ok(rustix::fs::mkfifoat(rustix::fs::CWD, path, Mode::from_raw_mode(0o600))?)
 }
 
-/// Of standard output, if that is a terminal.
-pub fn columns() -> Option<usize> {
-    termios::tcgetwinsize(io::stdout())
+/// `None` if the stream is no terminal.
+pub fn columns(stream: impl std::os::fd::AsFd) -> Option<usize> {
+    termios::tcgetwinsize(stream)
         .ok()
         .map(|size| usize::from(size.ws_col))
         .filter(|columns| *columns > 0)

@@ -49,7 +49,8 @@ fn restore(now: Time, capacity: Capacity, store: &mut Store, journals: &[Shepher
 impl World {
     pub(crate) fn new(scenario: &Scenario) -> Self {
         let mut rng = Rng::with_seed(scenario.seed);
-        let (now, capacity, mut store) = (Time(1), Capacity { cpus: rng.u32(1..=4) }, sound(Store::in_memory()));
+        let (now, capacity, mut store) =
+            (Time(1), Capacity { cpus: rng.u32(1..=4) }, sound(Store::in_memory()));
         Self {
             core: restore(now, capacity, &mut store, &[]),
             rng,
@@ -69,7 +70,11 @@ impl World {
 
     pub(crate) fn run(mut self, scenario: &Scenario) -> Verdict<Summary> {
         for step in 0..scenario.steps {
-            scenario.faults.iter().filter(|(at, _)| *at == step).for_each(|(_, fault)| self.strike(*fault));
+            scenario
+                .faults
+                .iter()
+                .filter(|(at, _)| *at == step)
+                .for_each(|(_, fault)| self.strike(*fault));
             self.step()?;
         }
         self.drain()?;
@@ -78,11 +83,18 @@ impl World {
     }
 
     fn step(&mut self) -> Verdict {
-        self.now = self.now + Duration::from_micros(if self.rng.u8(..30) == 0 { 150_000 } else { self.rng.u64(..1500) });
+        self.now = self.now
+            + Duration::from_micros(if self.rng.u8(..30) == 0 {
+                150_000
+            } else {
+                self.rng.u64(..1500)
+            });
         let shepherd = self.rng.choice(self.shepherds.keys().copied().collect::<Vec<_>>());
         match (self.rng.u8(..100), shepherd) {
             (0..7, _) => self.submit(),
-            (7..12, _) => users::command(&mut self.rng, &self.truth).into_iter().for_each(|(command, scope)| self.control(command, scope)),
+            (7..12, _) => users::command(&mut self.rng, &self.truth)
+                .into_iter()
+                .for_each(|(command, scope)| self.control(command, scope)),
             (12..55, Some(id)) => self.let_work(id)?,
             (55..70, Some(id)) => self.hear(id),
             (70..85, _) => self.advance(),
@@ -114,7 +126,10 @@ impl World {
             // A hold does not keep a task that was running from its automatic retry.
             Command::Hold if known.settings.retries > 0 => {}
             Command::Cancel | Command::Hold => {
-                self.tickets.insert(Ticket(self.last_ticket), (job, tasks.into_iter().flat_map(Tasks::positions).collect()));
+                self.tickets.insert(
+                    Ticket(self.last_ticket),
+                    (job, tasks.into_iter().flat_map(Tasks::positions).collect()),
+                );
             }
             // A retry also brings back dependents, which are later jobs.
             Command::Release | Command::Retry(_) => {
@@ -124,11 +139,19 @@ impl World {
             }
             _ => {}
         }
-        sound(self.core.control(self.now, Ticket(self.last_ticket), command, vec![scope], &*self.store));
+        sound(self.core.control(
+            self.now,
+            Ticket(self.last_ticket),
+            command,
+            vec![scope],
+            &*self.store,
+        ));
     }
 
     fn advance(&mut self) {
-        self.flush();
+        if self.core.needs_history() {
+            self.flush();
+        }
         sound(self.core.advance(self.now, &*self.store));
         for effect in self.core.take_effects() {
             match effect {
@@ -156,7 +179,9 @@ impl World {
             Effect::Forget(shepherd) => return drop(self.shepherds.remove(&shepherd)),
             Effect::Answer(ticket, result) => {
                 self.summary.revived += result.revived.len();
-                if let Some((job, positions)) = self.tickets.remove(&ticket).filter(|_| !result.changed.is_empty()) {
+                if let Some((job, positions)) =
+                    self.tickets.remove(&ticket).filter(|_| !result.changed.is_empty())
+                {
                     self.truth.barred.extend(positions.into_iter().map(|position| (job, position)));
                 }
                 return;
@@ -170,8 +195,14 @@ impl World {
 
     /// The shepherd ends what is due, reads one message or none, and starts what it may.
     fn let_work(&mut self, id: ShepherdId) -> Verdict {
-        let Some((shepherd, _)) = self.shepherds.get_mut(&id).filter(|(shepherd, _)| !shepherd.is_dead) else { return Ok(()) };
-        self.truth.attempts.extend(shepherd.finish_if_due(self.now).map(|(id, outcome)| (id, Life::Ended(outcome))));
+        let Some((shepherd, _)) =
+            self.shepherds.get_mut(&id).filter(|(shepherd, _)| !shepherd.is_dead)
+        else {
+            return Ok(());
+        };
+        self.truth.attempts.extend(
+            shepherd.finish_if_due(self.now).map(|(id, outcome)| (id, Life::Ended(outcome))),
+        );
         if self.rng.u8(..4) > 0 {
             shepherd.take_message();
         }
@@ -181,10 +212,26 @@ impl World {
             }
         } else if let Some((id, cpus)) = shepherd.granted.pop_front() {
             self.truth.start(self.now, id)?;
-            let takes = Duration::from_micros(if self.truth.jobs[&id.job].is_long { self.rng.u64(..400_000) } else { 100 });
+            let takes = Duration::from_micros(if self.truth.jobs[&id.job].is_long {
+                self.rng.u64(..400_000)
+            } else {
+                100
+            });
             let exit_code = u8::from(self.rng.u8(..12) == 0);
-            shepherd.start(Running { id, cpus, started_at: self.now, ends_at: self.now + takes, exit_code, suspended: false, cancelled: false });
-            let busy: u32 = self.shepherds.values().filter_map(|(shepherd, _)| Some(shepherd.running.as_ref()?.cpus)).sum();
+            shepherd.start(Running {
+                id,
+                cpus,
+                started_at: self.now,
+                ends_at: self.now + takes,
+                exit_code,
+                suspended: false,
+                cancelled: false,
+            });
+            let busy: u32 = self
+                .shepherds
+                .values()
+                .filter_map(|(shepherd, _)| Some(shepherd.running.as_ref()?.cpus))
+                .sum();
             promise!(busy <= self.capacity.cpus, "{busy} CPUs are in use");
         }
         Ok(())
@@ -192,8 +239,15 @@ impl World {
 
     fn hear(&mut self, id: ShepherdId) {
         let Some((shepherd, is_buried @ false)) = self.shepherds.get_mut(&id) else { return };
-        let count = if shepherd.is_dead { shepherd.outbox.len() } else { self.rng.usize(..=shepherd.outbox.len() * 2) };
-        shepherd.outbox.drain(..count.min(shepherd.outbox.len())).for_each(|report| self.core.report(self.now, id, report));
+        let count = if shepherd.is_dead {
+            shepherd.outbox.len()
+        } else {
+            self.rng.usize(..=shepherd.outbox.len() * 2)
+        };
+        shepherd
+            .outbox
+            .drain(..count.min(shepherd.outbox.len()))
+            .for_each(|report| self.core.report(self.now, id, report));
         if shepherd.is_dead {
             *is_buried = true;
             self.bury(id, Fate::Exited);
@@ -201,8 +255,11 @@ impl World {
     }
 
     fn bury(&mut self, id: ShepherdId, fate: Fate) {
-        let (shepherd, _) = self.shepherds.get_mut(&id).expect("a shepherd that the core knows has a journal");
-        self.truth.attempts.extend(shepherd.running.take().map(|running| (running.id, Life::Killed)));
+        let (shepherd, _) =
+            self.shepherds.get_mut(&id).expect("a shepherd that the core knows has a journal");
+        self.truth
+            .attempts
+            .extend(shepherd.running.take().map(|running| (running.id, Life::Killed)));
         shepherd.journal.iter().for_each(|report| self.core.report(self.now, id, *report));
         self.core.shepherd_gone(self.now, id, fate);
     }
@@ -220,7 +277,8 @@ impl World {
         self.core = restore(self.now, self.capacity, &mut self.store, &journals);
         for (shepherd, is_buried) in self.shepherds.values_mut() {
             *is_buried = fault == Fault::PowerLoss;
-            shepherd.is_dead |= fault == Fault::PowerLoss || (shepherd.running.is_none() && self.rng.bool());
+            shepherd.is_dead |=
+                fault == Fault::PowerLoss || (shepherd.running.is_none() && self.rng.bool());
             if shepherd.is_dead { shepherd.disconnect() } else { shepherd.reconnect() }
         }
         if fault == Fault::PowerLoss {
@@ -237,7 +295,9 @@ impl World {
         let Some((shepherd, _)) = self.shepherds.get_mut(&id) else { return };
         shepherd.journal.retain(|report| {
             let survives = self.rng.bool();
-            if let (false, qyard_model::shepherd::Report::Ended { id, outcome, .. }) = (survives, report) {
+            if let (false, qyard_model::shepherd::Report::Ended { id, outcome, .. }) =
+                (survives, report)
+            {
                 self.truth.attempts.insert(*id, Life::EndedBeforePowerLoss(*outcome));
             }
             survives
@@ -252,7 +312,9 @@ impl World {
                 self.commit();
                 for job in sound(self.store.unfinished()) {
                     promise!(self.truth.jobs.contains_key(&job), "job {job} was never submitted");
-                    [Command::Release, Command::Resume].into_iter().for_each(|command| self.control(command, Scope::whole(job, false)));
+                    [Command::Release, Command::Resume]
+                        .into_iter()
+                        .for_each(|command| self.control(command, Scope::whole(job, false)));
                 }
             }
             for id in self.shepherds.keys().copied().collect::<Vec<_>>() {

@@ -213,14 +213,20 @@ impl Engine {
         self.store.apply(&changes)?;
         if self.site.commits.receiver_count() > 0 {
             self.changed.extend(changes.into_iter().filter_map(|change| {
-                if let Change::Job(job) = change { Some(*job) } else { None }
+                if let Change::Job(job) | Change::Submitted(job, _) = change {
+                    Some(*job)
+                } else {
+                    None
+                }
             }));
         }
         Ok(())
     }
 
     fn conclude(&mut self, now: Time) -> Result<()> {
-        self.flush()?;
+        if self.core.as_ref().is_some_and(Core::needs_history) {
+            self.flush()?;
+        }
         let mut is_settled = false;
         while let Some(core) = self.core.as_mut().filter(|_| !is_settled) {
             core.halt(self.stop_by.is_some() || self.trouble.describe().is_some());

@@ -34,8 +34,18 @@ pub(crate) fn close_inherited() -> io::Result<()> {
 /// Undoes what `nohup`, a shell's `&` and Rust's start-up ignore, so that jobs do not inherit it.
 pub(crate) fn default_all_signals() {
     for number in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default action runs no code of ours. It merely fails for KILL and STOP.
-        unsafe { libc::signal(number, libc::SIG_DFL) };
+        // The C library refuses to touch two signals of its own, which `posix_spawn` leaves ignored.
+        let default_action = [0u64; 8];
+        // SAFETY: all zeros is the default action, and is larger than the kernel's structure.
+        unsafe {
+            libc::syscall(
+                libc::SYS_rt_sigaction,
+                number,
+                &raw const default_action,
+                0usize,
+                size_of::<u64>(),
+            )
+        };
     }
 }
 
@@ -85,4 +95,22 @@ pub(crate) fn reap() -> Reaped {
         i64::from(usage.ru_maxrss) * 1024,
     );
     Reaped::Child { pid, exit, cpu_micros, peak_memory_bytes }
+}
+
+/// Unmaps the code that start-up touched, and forgets this process's peak memory. A job's process
+/// begins in the shepherd's memory, so the kernel counts that as the least that the job has used.
+pub(crate) fn shed_start_up() {
+    for line in std::fs::read_to_string("/proc/self/maps").unwrap_or_default().lines() {
+        let fields: Vec<&str> = line.split_whitespace().collect();
+        if let [range, "r-xp", _, _, _, path] = fields[..]
+            && path.starts_with('/')
+            && let Some((Ok(start), Ok(end))) = range.split_once('-').map(|(start, end)| {
+                (usize::from_str_radix(start, 16), usize::from_str_radix(end, 16))
+            })
+        {
+            // SAFETY: the pages are unmodified copies of a file's, and are mapped again when touched.
+            unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_DONTNEED) };
+        }
+    }
+    let _ = std::fs::write("/proc/self/clear_refs", "5");
 }

@@ -100,6 +100,7 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
         attempt: None,
         leaving: false,
     };
+    crate::process::shed_start_up();
     let result = shepherd.run();
     shepherd.link.send_if_due(0);
     result
