@@ -1,5 +1,5 @@
 //! Loading a shared library costs every command a tenth of a millisecond, so the unwinder, which
-//! is all that Rust wants from libgcc_s, is linked in. A test checks that only libc is left.
+//! is all that Rust wants from libgcc_s, is linked in. CI checks that only libc is left.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");

@@ -1,6 +1,6 @@
 use rustix::process::Signal;
 
-use crate::yard::{GATED, PROGRAM, Yard, kill, process_state, signal, until};
+use crate::yard::{GATED, Yard, kill, process_state, signal, until};
 
 #[test]
 fn status_and_stop_start_no_daemon() {
@@ -50,7 +50,7 @@ fn a_daemon_that_starts_by_itself_keeps_the_options_of_the_last_serve() {
 #[test]
 fn jobs_run_on_while_the_daemon_is_stopped_killed_or_replaced() {
     let yard = Yard::new();
-    yard.ok(&format!("mkdir bin; cp {PROGRAM} bin/qyard"));
+    yard.ok("mkdir bin; cp $(command -v qyard) bin/qyard");
     yard.serve("bin/qyard serve --cpus 3");
     yard.ok("for n in 1 2 3; do qyard submit -c \"echo $n >> ran; until [ -e gate$n ]; do sleep 0.01; done; echo \\$\\$ > pid$n; exit 1$n\"; done");
     yard.reaches("3", "running");
@@ -72,7 +72,7 @@ fn jobs_run_on_while_the_daemon_is_stopped_killed_or_replaced() {
     // The program's file is replaced under daemon and shepherd.
     yard.ok("qyard daemon stop");
     yard.serve("bin/qyard serve --cpus 3");
-    yard.ok(&format!("cp {PROGRAM} bin/new; mv bin/new bin/qyard; bin/qyard run true; bin/qyard daemon stop; bin/qyard cancel 3"));
+    yard.ok("cp $(command -v qyard) bin/new; mv bin/new bin/qyard; bin/qyard run true; bin/qyard daemon stop; bin/qyard cancel 3");
     yard.reaches("3", "cancelled cancelled");
     assert_eq!(yard.ok("sort ran | xargs"), "1 2 3");
 }
@@ -130,7 +130,7 @@ fn a_store_from_a_newer_qyard_is_left_alone() {
 #[ignore = "needs root"]
 fn an_ordinary_user_runs_jobs_that_nobody_else_can_see() {
     let yard = Yard::new();
-    yard.ok(&format!("cp {PROGRAM} .; chown 65534 .; chmod 755 ."));
+    yard.ok("cp $(command -v qyard) .; chown 65534 .; chmod 755 .");
     let qyard = "setpriv --reuid 65534 --regid 65534 --clear-groups ./qyard";
     assert_eq!(yard.ok(&format!("{qyard} run id -u")), "65534");
     yard.says("qyard list", 1, "another user's");

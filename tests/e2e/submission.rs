@@ -196,11 +196,3 @@ fn the_api_refuses_what_it_does_not_understand() {
         assert!(answer.starts_with("HTTP/1.1 400") && answer.contains(words), "{answer}");
     }
 }
-
-#[test]
-fn a_command_loads_only_the_c_library() {
-    let libraries = Yard::new().ok("LD_TRACE_LOADED_OBJECTS=1 qyard");
-    assert!(libraries.contains("libc.so") && !libraries.contains("libgcc_s"), "{libraries}");
-    // Unoptimized builds keep unused code that needs it.
-    assert!(cfg!(debug_assertions) || !libraries.contains("libm.so"), "{libraries}");
-}

@@ -7,7 +7,10 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-pub(crate) const PROGRAM: &str = env!("CARGO_BIN_EXE_qyard");
+/// Another user may not be able to reach the one that cargo built.
+pub(crate) fn program() -> String {
+    std::env::var("QYARD_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_qyard").into())
+}
 
 /// A command for a job that runs until the test calls `open_gate`.
 pub(crate) const GATED: &str = "-c 'until [ -e gate ]; do sleep 0.01; done'";
@@ -75,7 +78,7 @@ impl Yard {
     pub(crate) fn shell(&self, script: &str) -> Command {
         let path = format!(
             "{}:/usr/local/bin:/usr/bin:/bin:/usr/sbin",
-            Path::new(PROGRAM).parent().unwrap().display()
+            Path::new(&program()).parent().unwrap().display()
         );
         let mut command = Command::new("bash");
         command.args(["-e", "-c", script]).current_dir(self.path("")).stdin(Stdio::null());

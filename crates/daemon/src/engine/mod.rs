@@ -310,8 +310,9 @@ impl Engine {
             self.core.iter_mut().for_each(|core| core.observe_commit(began.elapsed()));
         }
         self.commit_by = None;
-        self.orders.drain(..).for_each(|(shepherd, order)| self.links.send(shepherd, order));
+        // Answers first: a job that starts on this CPU would hold them up for its whole start-up.
         self.answers.drain(..).for_each(|answer| answer(None));
+        self.orders.drain(..).for_each(|(shepherd, order)| self.links.send(shepherd, order));
         self.forgotten.drain(..).for_each(|shepherd| journal::forget(&self.site.home, shepherd));
         if !self.changed.is_empty() {
             let _ = self.site.commits.send(std::mem::take(&mut self.changed).into());
