@@ -90,6 +90,11 @@ fn main() -> ExitStatus {
         Some(first) if first == qyard_host::shepherd::ARGUMENT => {
             qyard_host::shepherd::main(&arguments[2..]).map(|()| SUCCESS).map_err(Into::into)
         }
+        // With no option before the command there is nothing to parse, and setting up the parser
+        // is a tenth of a submission.
+        Some(first) if first == "submit" && arguments.get(2).is_some_and(|word| !word.as_encoded_bytes().starts_with(b"-")) => {
+            submit::main(submit::Args::without_options(arguments[2..].into()))
+        }
         _ => dispatch(Cli::parse_from(arguments)),
     };
     result.unwrap_or_else(|error| {

@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::io::{self, Write};
 
 use anyhow::Result;
@@ -16,6 +17,12 @@ pub(crate) struct Args {
     /// Print the id as JSON
     #[arg(long)]
     json: bool,
+}
+
+impl Args {
+    pub(crate) fn without_options(command: Vec<OsString>) -> Self {
+        Self { request: Request::without_options(command), json: false }
+    }
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitStatus> {

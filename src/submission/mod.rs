@@ -33,6 +33,10 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    pub(crate) fn without_options(command: Vec<OsString>) -> Self {
+        Self { options: Options::default(), shell_line: None, command }
+    }
+
     pub(crate) fn reads_standard_input(&self) -> bool {
         let is_dash = |word: &std::ffi::OsStr| word == "-";
         let lacks_command =

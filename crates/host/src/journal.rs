@@ -217,22 +217,20 @@ mod tests {
     /// Shepherds of a released version outlive their daemon, so these bytes must stay readable.
     #[test]
     fn version_1_is_unchanged() {
-        let mut reports = b"REPORTS".to_vec();
+        let mut reports = b"\x01\0\0\0\x01\0\0\0\0\
+            \x07\0\0\0\x01\0\0\0\x01\x0212\x03\x01\x0c\
+            \x15\0\0\0\x01\0\0\0\x02\x0212\x03\x01\x0c\x0e\x01\x01\x09\x01\x03\x02\x04\x06\x08\x0a\x01\x05\x04"
+            .to_vec();
         let expected = [Report::Returned, Report::Started { id: id(3), at: Time(6) }, ended(3)];
-        let steering = Steering {
-            id: id(3),
-            suspended: true,
-            cancelled: false,
-            time_limit: Some(std::time::Duration::from_secs(9)),
-        };
-        let mut orders = Vec::new();
-        [Order::Recall, Order::Steer(steering), Order::Retire]
-            .iter()
-            .for_each(|order| wire::encode(order, &mut orders));
-        let mut again = Vec::new();
-        expected.iter().for_each(|order| wire::encode(order, &mut again));
-        println!("{}\n{}", again.escape_ascii(), orders.escape_ascii());
         assert_eq!(wire::decode::<Report>(&mut reports).unwrap(), expected);
-        assert_eq!(orders, b"ORDERS");
+
+        let time_limit = Some(std::time::Duration::from_secs(9));
+        let steering = Steering { id: id(3), suspended: true, cancelled: false, time_limit };
+        let mut orders = Vec::new();
+        [Order::Recall, Order::Steer(steering), Order::Retire].iter().for_each(|order| wire::encode(order, &mut orders));
+        let expected = b"\x01\0\0\0\x01\0\0\0\0\
+            \x0b\0\0\0\x01\0\0\0\x01\x0212\x03\x01\x01\0\x01\x09\0\
+            \x01\0\0\0\x01\0\0\0\x02";
+        assert_eq!(orders, expected);
     }
 }
