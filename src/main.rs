@@ -92,17 +92,16 @@ fn main() -> ExitStatus {
         }
         // With no option before the command there is nothing to parse, and setting up the parser
         // is a tenth of a submission.
-        Some(first) if first == "submit" && arguments.get(2).is_some_and(|word| !word.as_encoded_bytes().starts_with(b"-")) => {
+        Some(first)
+            if first == "submit" && arguments.get(2).is_some_and(|word| !word.as_encoded_bytes().starts_with(b"-")) =>
+        {
             submit::main(submit::Args::without_options(arguments[2..].into()))
         }
         _ => dispatch(Cli::parse_from(arguments)),
     };
     result.unwrap_or_else(|error| {
         // Whoever read the output, such as `head`, has had enough.
-        if error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-        {
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return SUCCESS;
         }
         terminal::say(format_args!("{error:#}"));

@@ -35,8 +35,7 @@ pub(crate) struct States {
 }
 
 fn state_parser() -> impl TypedValueParser<Value = State> {
-    PossibleValuesParser::new(State::NAMES)
-        .try_map(|word| word.to_ascii_lowercase().parse::<State>())
+    PossibleValuesParser::new(State::NAMES).try_map(|word| word.to_ascii_lowercase().parse::<State>())
 }
 
 impl Jobs {
@@ -58,9 +57,7 @@ pub(crate) fn required(selection: Selection) -> Result<Selection, Usage> {
         return Err(Usage("give ids or --all, not both".into()));
     }
     if selection.is_empty() {
-        Err(Usage(
-            "say which jobs: an id such as 12 or last, --all, or a filter such as --name".into(),
-        ))
+        Err(Usage("say which jobs: an id such as 12 or last, --all, or a filter such as --name".into()))
     } else {
         Ok(selection)
     }

@@ -51,11 +51,9 @@ impl Session {
             let began = Instant::now();
             match self.once(&mut request) {
                 Err(error)
-                    if matches!(error.downcast_ref(), Some(Error::Lost(_)))
-                        && quick_losses < MOST_QUICK_LOSSES =>
+                    if matches!(error.downcast_ref(), Some(Error::Lost(_))) && quick_losses < MOST_QUICK_LOSSES =>
                 {
-                    quick_losses =
-                        if began.elapsed() < RESTART_GRACE / 4 { quick_losses + 1 } else { 0 };
+                    quick_losses = if began.elapsed() < RESTART_GRACE / 4 { quick_losses + 1 } else { 0 };
                     self.await_successor(if quick_losses == 0 {
                         RESTART_GRACE
                     } else {
@@ -81,9 +79,7 @@ impl Session {
         if target.jobs != JobRef::Last {
             return Ok(target);
         }
-        let first = self.ask(|client| {
-            client.tasks(target, TaskQuery { limit: Some(1), ..TaskQuery::default() })
-        })?;
+        let first = self.ask(|client| client.tasks(target, TaskQuery { limit: Some(1), ..TaskQuery::default() }))?;
         Ok(Target { jobs: first.first().map_or(target.jobs, |task| task.id.jobs), ..target })
     }
 }

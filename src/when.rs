@@ -5,7 +5,8 @@ use jiff::tz::AmbiguousOffset;
 use jiff::{Timestamp, ToSpan, ZonedDateTime};
 use qyard_model::units::parse_duration;
 
-const SPELLINGS: &str = "a time looks like 18:00, 6pm, \"tomorrow 3am\", \"fri 9:30\", \"2030-01-31 08:00\", +2h or now";
+const SPELLINGS: &str =
+    "a time looks like 18:00, 6pm, \"tomorrow 3am\", \"fri 9:30\", \"2030-01-31 08:00\", +2h or now";
 
 pub(crate) fn parse(text: &str) -> Result<qyard_model::Time, String> {
     parse_from(text, &ZonedDateTime::now()).map(Into::into)
@@ -27,22 +28,18 @@ fn parse_from(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
         return Ok(now.timestamp());
     }
     if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err(format!(
-            "{text} is ambiguous: write {text}:00 for a time of day, or +{text}m for a delay"
-        ));
+        return Err(format!("{text} is ambiguous: write {text}:00 for a time of day, or +{text}m for a delay"));
     }
     let local = local_time(&text, now.datetime()).ok_or(SPELLINGS)?;
     let spelled = local.strftime("%Y-%m-%dT%H:%M");
     match now.time_zone().to_ambiguous_timestamp(local).offset() {
-        AmbiguousOffset::Unambiguous { offset } => {
-            offset.to_timestamp(local).map_err(|error| error.to_string())
+        AmbiguousOffset::Unambiguous { offset } => offset.to_timestamp(local).map_err(|error| error.to_string()),
+        AmbiguousOffset::Gap { .. } => {
+            Err(format!("the clocks skip {spelled} in your time zone; choose an earlier or later time"))
         }
-        AmbiguousOffset::Gap { .. } => Err(format!(
-            "the clocks skip {spelled} in your time zone; choose an earlier or later time"
-        )),
-        AmbiguousOffset::Fold { before, after } => Err(format!(
-            "{spelled} comes twice in your time zone; write {spelled}{before} or {spelled}{after}"
-        )),
+        AmbiguousOffset::Fold { before, after } => {
+            Err(format!("{spelled} comes twice in your time zone; write {spelled}{before} or {spelled}{after}"))
+        }
     }
 }
 
@@ -53,8 +50,7 @@ fn local_time(text: &str, now: DateTime) -> Option<DateTime> {
         return Some(exact);
     }
     let words: Vec<&str> = text.split_whitespace().filter(|word| *word != "at").collect();
-    let (days, clock): (Vec<&str>, Vec<&str>) =
-        words.iter().partition(|word| day(word, now.date()).is_some());
+    let (days, clock): (Vec<&str>, Vec<&str>) = words.iter().partition(|word| day(word, now.date()).is_some());
     let time = if clock.is_empty() { None } else { Some(time_of_day(&clock.concat())?) };
     let (date, repeats_in) = match days[..] {
         [] if time.is_some() => (now.date(), Some(1)),
@@ -64,9 +60,7 @@ fn local_time(text: &str, now: DateTime) -> Option<DateTime> {
     // The midnight that people mean by "friday midnight" is the one that ends the day.
     let date = if clock == ["midnight"] && !days.is_empty() { date.tomorrow().ok()? } else { date };
     let local = date.to_datetime(time.unwrap_or(Time::midnight()));
-    repeats_in
-        .filter(|_| local <= now)
-        .map_or(Some(local), |days| local.checked_add(days.days()).ok())
+    repeats_in.filter(|_| local <= now).map_or(Some(local), |days| local.checked_add(days.days()).ok())
 }
 
 /// With the number of days after which the word means another day, if it does.
@@ -76,8 +70,7 @@ fn day(word: &str, today: Date) -> Option<(Date, Option<i32>)> {
         "tomorrow" => Some((today.tomorrow().ok()?, None)),
         _ if word.len() == 10 && word.contains('-') => Some((word.parse().ok()?, None)),
         _ => {
-            let names =
-                ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+            let names = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
             let number = names.iter().position(|name| word.len() >= 3 && name.starts_with(word))?;
             let weekday = Weekday::from_monday_zero_offset(number as i8).ok()?;
             Some((today.yesterday().ok()?.nth_weekday(1, weekday).ok()?, Some(7)))
@@ -91,22 +84,17 @@ fn time_of_day(text: &str) -> Option<Time> {
         "midnight" => "0:00",
         text => text,
     };
-    let half = [("am", 0), ("pm", 12)]
-        .into_iter()
-        .find_map(|(suffix, hours)| Some((text.strip_suffix(suffix)?, hours)));
-    let numbers: Option<Vec<i8>> = half
-        .map_or(text, |(clock, _)| clock)
-        .split(':')
-        .map(|number| number.parse().ok())
-        .collect();
+    let half =
+        [("am", 0), ("pm", 12)].into_iter().find_map(|(suffix, hours)| Some((text.strip_suffix(suffix)?, hours)));
+    let numbers: Option<Vec<i8>> =
+        half.map_or(text, |(clock, _)| clock).split(':').map(|number| number.parse().ok()).collect();
     let (hour, minute, second) = match numbers?[..] {
         [hour] if half.is_some() => (hour, 0, 0),
         [hour, minute] => (hour, minute, 0),
         [hour, minute, second] => (hour, minute, second),
         _ => return None,
     };
-    let hour = half
-        .map_or(Some(hour), |(_, hours)| (1..=12).contains(&hour).then_some(hour % 12 + hours))?;
+    let hour = half.map_or(Some(hour), |(_, hours)| (1..=12).contains(&hour).then_some(hour % 12 + hours))?;
     Time::new(hour, minute, second, 0).ok()
 }
 
@@ -119,10 +107,8 @@ mod tests {
     /// On a Wednesday at 14:00 in central Europe.
     fn at(text: &str) -> Result<String, String> {
         let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
-        let now =
-            jiff::civil::datetime(2030, 1, 2, 14, 0, 0, 0).to_zoned_datetime(zone.clone()).unwrap();
-        parse_from(text, &now)
-            .map(|time| time.to_zoned_datetime(zone).strftime("%m-%d %H:%M").to_string())
+        let now = jiff::civil::datetime(2030, 1, 2, 14, 0, 0, 0).to_zoned_datetime(zone.clone()).unwrap();
+        parse_from(text, &now).map(|time| time.to_zoned_datetime(zone).strftime("%m-%d %H:%M").to_string())
     }
 
     #[test]

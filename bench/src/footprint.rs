@@ -15,13 +15,7 @@ use crate::systems::{Kind, QUEUE_ONLY, System, USUAL};
 fn sum_of(field: &str, files: impl IntoIterator<Item = String>) -> f64 {
     let texts = files.into_iter().filter_map(|file| std::fs::read_to_string(file).ok());
     let value = |line: &str| {
-        line.split_once(':')
-            .filter(|(name, _)| name.ends_with(field))?
-            .1
-            .split_whitespace()
-            .next()?
-            .parse::<f64>()
-            .ok()
+        line.split_once(':').filter(|(name, _)| name.ends_with(field))?.1.split_whitespace().next()?.parse::<f64>().ok()
     };
     texts.map(|text| text.lines().filter_map(value).sum::<f64>()).sum()
 }
@@ -38,10 +32,7 @@ fn family(system: &System) -> Result<Vec<u32>> {
         .iter()
         .filter_map(|thread| std::fs::read_to_string(format!("{thread}/children")).ok())
         .collect();
-    Ok([daemon]
-        .into_iter()
-        .chain(lists.split_whitespace().filter_map(|pid| pid.parse().ok()))
-        .collect())
+    Ok([daemon].into_iter().chain(lists.split_whitespace().filter_map(|pid| pid.parse().ok())).collect())
 }
 
 fn resident_kib(system: &System) -> Result<f64> {
@@ -59,10 +50,7 @@ pub(crate) fn million(bench: &Bench) -> Result<()> {
         let system = System::start(bench, kind, QUEUE_ONLY)?;
         system.shell.run(&system.submit("/bin/true"))?;
         let before = resident_kib(&system)?;
-        times.push((
-            kind.name(),
-            1000.0 * system.shell.time(&system.submit(&format!("--array 1-{tasks} /bin/true")))?,
-        ));
+        times.push((kind.name(), 1000.0 * system.shell.time(&system.submit(&format!("--array 1-{tasks} /bin/true")))?));
         sizes.push((kind.name(), (resident_kib(&system)? - before) / 1024.0));
     }
     print(&format!("Submitting an array of {tasks}"), "ms", &times);
@@ -78,20 +66,11 @@ fn fill(system: &System, jobs: usize) -> Result<()> {
             .run(&format!("seq {jobs} | xargs -P4 -n1 {} >/dev/null", system.submit("/bin/true")))
             .map(drop);
     }
-    let mut client =
-        Client::new(UnixStream::connect(system.shell.folder().join("state/run/daemon.sock"))?);
+    let mut client = Client::new(UnixStream::connect(system.shell.folder().join("state/run/daemon.sock"))?);
     for number in 0..jobs {
-        let options = JobOptions {
-            folder: Some(system.shell.folder().to_owned().into()),
-            ..JobOptions::default()
-        };
+        let options = JobOptions { folder: Some(system.shell.folder().to_owned().into()), ..JobOptions::default() };
         let command = vec!["/bin/true".into(), number.to_string().as_str().into()];
-        client.submit(&Submission {
-            key: Some(format!("{number:029}")),
-            command,
-            options,
-            ..Submission::default()
-        })?;
+        client.submit(&Submission { key: Some(format!("{number:029}")), command, options, ..Submission::default() })?;
     }
     Ok(())
 }
@@ -114,19 +93,13 @@ pub(crate) fn long_queue(bench: &Bench) -> Result<()> {
             system.shell.run(&system.submit("/bin/true"))?;
             restart.push(1000.0 * began.elapsed().as_secs_f64());
         }
-        let listed: usize =
-            system.shell.run(&format!("{} | grep -c true", system.list()))?.trim().parse()?;
+        let listed: usize = system.shell.run(&format!("{} | grep -c true", system.list()))?.trim().parse()?;
         ensure!(listed >= jobs, "{} lists only {listed} jobs after its restarts", kind.name());
         for _ in 0..bench.rounds() {
             let submissions = |system: &System| {
-                system.shell.time(&format!(
-                    "for i in {{1..{probes}}}; do {}; done",
-                    system.submit("/bin/true")
-                ))
+                system.shell.time(&format!("for i in {{1..{probes}}}; do {}; done", system.submit("/bin/true")))
             };
-            slowdown.push(
-                submissions(&system)? / submissions(&System::start(bench, kind, QUEUE_ONLY)?)?,
-            );
+            slowdown.push(submissions(&system)? / submissions(&System::start(bench, kind, QUEUE_ONLY)?)?);
         }
         lists.push((kind.name(), median(list)));
         restarts.push((kind.name(), median(restart)));
@@ -149,10 +122,7 @@ pub(crate) fn idle(bench: &Bench) -> Result<()> {
         std::thread::sleep(Duration::from_secs(3));
         let pids = family(&system)?;
         let switches = || {
-            sum_of(
-                "ctxt_switches",
-                pids.iter().flat_map(|pid| threads(*pid)).map(|thread| format!("{thread}/status")),
-            )
+            sum_of("ctxt_switches", pids.iter().flat_map(|pid| threads(*pid)).map(|thread| format!("{thread}/status")))
         };
         let before = switches();
         std::thread::sleep(watched);

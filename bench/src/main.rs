@@ -63,19 +63,11 @@ fn main() -> Result<()> {
     let quick = arguments.iter().any(|argument| argument == "--quick");
     arguments.retain(|argument| argument != "--quick");
     let names = CASES.map(|(name, _)| name);
-    ensure!(
-        arguments.iter().all(|wanted| names.contains(&wanted.as_str())),
-        "the cases are {}",
-        names.join(", ")
-    );
+    ensure!(arguments.iter().all(|wanted| names.contains(&wanted.as_str())), "the cases are {}", names.join(", "));
 
-    let bench =
-        Bench { qyard, peers: systems::installed_peers()?, quick, tools: tempfile::tempdir()? };
+    let bench = Bench { qyard, peers: systems::installed_peers()?, quick, tools: tempfile::tempdir()? };
     let cpus = std::thread::available_parallelism()?;
-    println!(
-        "{SLOTS} slots on {cpus} CPUs; each figure is the median of {} rounds, taken in turn",
-        bench.rounds()
-    );
+    println!("{SLOTS} slots on {cpus} CPUs; each figure is the median of {} rounds, taken in turn", bench.rounds());
     for (name, case) in CASES {
         if arguments.is_empty() || arguments.iter().any(|wanted| wanted == name) {
             case(&bench).with_context(|| format!("the case {name} failed"))?;

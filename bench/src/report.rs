@@ -19,11 +19,7 @@ pub(crate) fn contest(rounds: usize, contestants: Vec<Contestant>) -> Result<Vec
             samples.push(measure()?);
         }
     }
-    Ok(contestants
-        .into_iter()
-        .zip(samples)
-        .map(|((name, _), samples)| (name, median(samples)))
-        .collect())
+    Ok(contestants.into_iter().zip(samples).map(|((name, _), samples)| (name, median(samples))).collect())
 }
 
 /// The first figure is qyard's.

@@ -41,11 +41,7 @@ impl Shell {
     pub(crate) fn command(&self, line: &str) -> Command {
         let words = shlex::split(line).expect("the benchmark's own commands are well quoted");
         let mut command = Command::new(&words[0]);
-        command
-            .args(&words[1..])
-            .env_clear()
-            .envs(self.variables.iter().cloned())
-            .current_dir(self.folder());
+        command.args(&words[1..]).env_clear().envs(self.variables.iter().cloned()).current_dir(self.folder());
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         command
     }

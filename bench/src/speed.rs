@@ -19,8 +19,7 @@ fn jobs_for(kind: Kind, jobs: usize) -> usize {
 
 pub(crate) fn array(bench: &Bench) -> Result<()> {
     let tasks = bench.scaled(10_000);
-    let slow_sync =
-        bench.compile("slow_sync", include_str!("../c/slow_sync.c"), "-shared -fPIC")?;
+    let slow_sync = bench.compile("slow_sync", include_str!("../c/slow_sync.c"), "-shared -fPIC")?;
     let run = |name: &str, kind, setup, options: &'static str| -> Contestant {
         let measure = move || {
             let system = System::start(bench, kind, setup)?;
@@ -31,12 +30,7 @@ pub(crate) fn array(bench: &Bench) -> Result<()> {
     };
     let mut contestants = vec![
         run("qyard", Kind::Qyard, USUAL, ""),
-        run(
-            "qyard, with 5 ms syncs",
-            Kind::Qyard,
-            Setup { preload: Some(&slow_sync), ..USUAL },
-            "",
-        ),
+        run("qyard, with 5 ms syncs", Kind::Qyard, Setup { preload: Some(&slow_sync), ..USUAL }, ""),
     ];
     if bench.peers.contains(&Kind::HyperQueue) {
         contestants.extend([
@@ -45,10 +39,7 @@ pub(crate) fn array(bench: &Bench) -> Result<()> {
             run("HyperQueue, one worker", Kind::HyperQueue, Setup { workers: 1, ..USUAL }, ""),
         ]);
     }
-    let xargs = move || {
-        Ok(tasks as f64
-            / Shell::new()?.time(&format!("seq {tasks} | xargs -P{SLOTS} -n1 /bin/true"))?)
-    };
+    let xargs = move || Ok(tasks as f64 / Shell::new()?.time(&format!("seq {tasks} | xargs -P{SLOTS} -n1 /bin/true"))?);
     contestants.push((format!("xargs -P{SLOTS} -n1"), Box::new(xargs)));
     let bare = bench.compile("bare_spawn", include_str!("../c/bare_spawn.c"), "")?;
     let spawn = move || {
@@ -74,9 +65,8 @@ fn for_each_kind(
     measure: impl Fn(&System) -> Result<f64>,
 ) -> Result<Vec<(String, f64)>> {
     let measure = &measure;
-    let contestant = |kind: Kind| -> Contestant {
-        (kind.name(), Box::new(move || measure(&System::start(bench, kind, USUAL)?)))
-    };
+    let contestant =
+        |kind: Kind| -> Contestant { (kind.name(), Box::new(move || measure(&System::start(bench, kind, USUAL)?))) };
     contest(bench.rounds(), kinds.map(contestant).collect())
 }
 
@@ -91,18 +81,10 @@ pub(crate) fn submit_loop(bench: &Bench) -> Result<()> {
                 system.wait()
             ))?)
     })?;
-    let bare = move || {
-        Ok(most as f64
-            / Shell::new()?.time(&format!("for i in {{1..{most}}}; do /bin/true; done"))?)
-    };
-    let figures = [
-        figures,
-        contest(
-            bench.rounds(),
-            vec![("the loop with /bin/true for the command".into(), Box::new(bare))],
-        )?,
-    ]
-    .concat();
+    let bare = move || Ok(most as f64 / Shell::new()?.time(&format!("for i in {{1..{most}}}; do /bin/true; done"))?);
+    let figures =
+        [figures, contest(bench.rounds(), vec![("the loop with /bin/true for the command".into(), Box::new(bare))])?]
+            .concat();
     print(&format!("A shell loop of {most} submissions, until all have ended"), "jobs/s", &figures);
     Ok(())
 }
@@ -116,21 +98,14 @@ pub(crate) fn latency(bench: &Bench) -> Result<()> {
         let submit = system.submit(&format!("{stamp} {}", quote(&path)));
         // Looked up once, as a shell does.
         let (program, rest) = submit.split_once(' ').unwrap_or_default();
-        let submit = format!(
-            "{} {rest}",
-            quote(system.shell.run(&format!("command -v {program}"))?.trim().as_ref())
-        );
+        let submit = format!("{} {rest}", quote(system.shell.run(&format!("command -v {program}"))?.trim().as_ref()));
         let mut samples = Vec::new();
         for _ in 0..jobs_for(system.kind, bench.scaled(200)) {
             let (mut command, mut started) = (system.shell.command(&submit), [0; 8]);
             let before = clock_gettime(ClockId::Monotonic);
             ensure!(command.status()?.success(), "`{submit}` failed");
             stamps.read_exact(&mut started)?;
-            samples.push(
-                (i64::from_ne_bytes(started) - before.tv_sec * 1_000_000_000 - before.tv_nsec)
-                    as f64
-                    / 1e6,
-            );
+            samples.push((i64::from_ne_bytes(started) - before.tv_sec * 1_000_000_000 - before.tv_nsec) as f64 / 1e6);
             // Each job meets an idle system.
             std::thread::sleep(Duration::from_millis(5));
         }
@@ -153,12 +128,7 @@ pub(crate) fn chain(bench: &Bench) -> Result<()> {
     let most = bench.scaled(1000);
     let figures = for_each_kind(bench, kinds(), |system| {
         let jobs = jobs_for(system.kind, most);
-        Ok(jobs as f64
-            / system.shell.time(&format!(
-                "{}; {}",
-                links(system, "/bin/true", jobs)?,
-                system.wait()
-            ))?)
+        Ok(jobs as f64 / system.shell.time(&format!("{}; {}", links(system, "/bin/true", jobs)?, system.wait()))?)
     })?;
     print(&format!("A chain of {most} dependent jobs, submitted and run"), "jobs/s", &figures);
 

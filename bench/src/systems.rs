@@ -30,11 +30,9 @@ impl Kind {
 
 pub(crate) fn installed_peers() -> Result<Vec<Kind>> {
     let (shell, mut peers) = (Shell::new()?, Vec::new());
-    for (kind, program, version) in [
-        (Kind::TaskSpooler, "tsp", "-V"),
-        (Kind::HyperQueue, "hq", "--version"),
-        (Kind::Pueue, "pueue", "--version"),
-    ] {
+    for (kind, program, version) in
+        [(Kind::TaskSpooler, "tsp", "-V"), (Kind::HyperQueue, "hq", "--version"), (Kind::Pueue, "pueue", "--version")]
+    {
         match shell.run(&format!("{program} {version}")) {
             Err(_) => println!("{}: left out, as `{program}` is not on PATH", kind.name()),
             Ok(_) if kind == Kind::HyperQueue && std::env::var_os("BENCH_ISOLATED").is_none() => {
@@ -87,29 +85,18 @@ impl System {
     /// Returns once the system answers.
     pub(crate) fn launch(&mut self, Setup { slots, workers, preload }: Setup) -> Result<()> {
         let (daemon, ready) = match self.kind {
-            Kind::Qyard => (
-                format!("{} serve --cpus {slots}", self.qyard),
-                format!("{} daemon status", self.qyard),
-            ),
-            Kind::HyperQueue => (
-                "hq server start --host localhost --journal journal".into(),
-                "hq server info".into(),
-            ),
+            Kind::Qyard => (format!("{} serve --cpus {slots}", self.qyard), format!("{} daemon status", self.qyard)),
+            Kind::HyperQueue => ("hq server start --host localhost --journal journal".into(), "hq server info".into()),
             Kind::Pueue if slots == 0 => ("pueued".into(), "pueue pause".into()),
             Kind::Pueue => ("pueued".into(), format!("pueue parallel {slots}")),
             Kind::TaskSpooler => return self.shell.run(&format!("tsp -S {slots}")).map(drop),
         };
-        self.processes.push(
-            self.shell.command(&daemon).envs(preload.map(|path| ("LD_PRELOAD", path))).spawn()?,
-        );
+        self.processes.push(self.shell.command(&daemon).envs(preload.map(|path| ("LD_PRELOAD", path))).spawn()?);
         self.shell.wait_until(&ready)?;
         if self.kind == Kind::HyperQueue && workers > 0 {
             for _ in 0..workers {
-                self.processes.push(
-                    self.shell
-                        .command(&format!("hq worker start --cpus {}", slots / workers))
-                        .spawn()?,
-                );
+                self.processes
+                    .push(self.shell.command(&format!("hq worker start --cpus {}", slots / workers)).spawn()?);
             }
             self.shell.run(&format!("hq worker wait {workers}"))?;
         }
@@ -125,9 +112,7 @@ impl System {
         });
         for mut process in self.processes.drain(..) {
             // HyperQueue writes out its journal as it stops, and gets the time to.
-            let _ = self
-                .shell
-                .wait_until(&format!("! grep -qs '^State:.[RSD]' /proc/{}/status", process.id()));
+            let _ = self.shell.wait_until(&format!("! grep -qs '^State:.[RSD]' /proc/{}/status", process.id()));
             let _ = process.kill().and(process.wait());
         }
     }

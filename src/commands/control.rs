@@ -58,10 +58,7 @@ pub(crate) struct ModifyArgs {
 }
 
 pub(crate) fn main(args: Args, action: Action) -> Result<ExitStatus> {
-    carry_out(
-        Control { jobs: selection::required(args.jobs.selection(args.states.states))?, action },
-        args.json,
-    )
+    carry_out(Control { jobs: selection::required(args.jobs.selection(args.states.states))?, action }, args.json)
 }
 
 pub(crate) fn retry(mut args: RetryArgs) -> Result<ExitStatus> {
@@ -110,20 +107,16 @@ fn carry_out(control: Control, json: bool) -> Result<ExitStatus> {
     if json {
         terminal::print_json(&result)?;
     } else if !result.changed.is_empty() {
-        let tasks =
-            if control.jobs.ids.iter().all(|id| id.indices.is_none()) { "" } else { "tasks of " };
+        let tasks = if control.jobs.ids.iter().all(|id| id.indices.is_none()) { "" } else { "tasks of " };
         let revived = if result.revived.is_empty() {
             String::new()
         } else {
             format!(", and brought back {}", name(&result.revived))
         };
-        let lingering =
-            if is_lingering { "; what still runs is killed within 5 seconds" } else { "" };
+        let lingering = if is_lingering { "; what still runs is killed within 5 seconds" } else { "" };
         terminal::say(format_args!("{verb} {tasks}{}{revived}{lingering}", name(&result.changed)));
     } else if result.refused.is_empty() {
-        terminal::say(format_args!(
-            "no job was {verb}: none that is selected is in a state for it"
-        ));
+        terminal::say(format_args!("no job was {verb}: none that is selected is in a state for it"));
     }
     Ok(super::exit_for(&result.refused))
 }
@@ -133,15 +126,9 @@ fn have_ended(session: &mut Session, control: &Control, changed: &[JobId]) -> bo
     let runs = changed
         .chunk_by(|a, b| a.0 + 1 == b.0)
         .map(|run| Target { jobs: JobRef::Range(run[0], run[run.len() - 1]), indices: None });
-    let jobs = Selection {
-        ids: if is_partial { control.jobs.ids.clone() } else { runs.collect() },
-        ..Selection::default()
-    };
-    session
-        .once(|client| {
-            client.set_patience(CANCEL_PATIENCE).and_then(|()| client.wait(&jobs, |_| {}))
-        })
-        .is_ok()
+    let jobs =
+        Selection { ids: if is_partial { control.jobs.ids.clone() } else { runs.collect() }, ..Selection::default() };
+    session.once(|client| client.set_patience(CANCEL_PATIENCE).and_then(|()| client.wait(&jobs, |_| {}))).is_ok()
 }
 
 fn name(jobs: &[JobId]) -> String {

@@ -32,9 +32,7 @@ pub(crate) struct ServeArgs {
 fn host_name(text: &str) -> Result<String, &'static str> {
     let is_sound = (1..=64).contains(&text.len())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    is_sound
-        .then(|| text.into())
-        .ok_or("a host name has up to 64 letters, digits, dots, dashes and underscores")
+    is_sound.then(|| text.into()).ok_or("a host name has up to 64 letters, digits, dots, dashes and underscores")
 }
 
 #[derive(clap::Subcommand)]
@@ -51,10 +49,7 @@ pub(crate) enum Command {
 
 pub(crate) fn serve(args: ServeArgs) -> Result<ExitStatus> {
     let options = ServeOptions { name: args.name, cpus: args.cpus, keep: args.keep };
-    qyard_daemon::serve(
-        Home::find()?,
-        if args.background { Mode::Background } else { Mode::Foreground(options) },
-    )?;
+    qyard_daemon::serve(Home::find()?, if args.background { Mode::Background } else { Mode::Foreground(options) })?;
     Ok(SUCCESS)
 }
 
@@ -87,10 +82,8 @@ pub(crate) fn main(command: Command) -> Result<ExitStatus> {
 
 fn print_status(status: &Status) -> io::Result<()> {
     let Status { pid, version, host, home, log, cpus, cpus_in_use, unfinished_jobs, .. } = status;
-    let (since, keep) = (
-        terminal::local_time(status.started_at),
-        format_duration(Duration::from_secs(status.keep_seconds)),
-    );
+    let (since, keep) =
+        (terminal::local_time(status.started_at), format_duration(Duration::from_secs(status.keep_seconds)));
     let mut out = io::stdout().lock();
     writeln!(out, "daemon   qyard {version} on {host}, pid {pid}, since {since}")?;
     writeln!(out, "cpus     {cpus_in_use} of {cpus} in use")?;

@@ -55,8 +55,7 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
 }
 
 fn print_json_rows(client: &mut Client, listing: &Listing) -> Result<()> {
-    let (mut lines, mut out) =
-        (client.list(listing)?, BufWriter::with_capacity(64 << 10, io::stdout().lock()));
+    let (mut lines, mut out) = (client.list(listing)?, BufWriter::with_capacity(64 << 10, io::stdout().lock()));
     let mut separator = "[\n";
     while let Some(line) = lines.next_line().map_err(|error| anyhow::anyhow!("{error}"))? {
         out.write_all(std::mem::replace(&mut separator, ",\n").as_bytes())?;
@@ -67,9 +66,7 @@ fn print_json_rows(client: &mut Client, listing: &Listing) -> Result<()> {
 }
 
 fn elapsed(started_at: Option<Time>, ended_at: Option<Time>, now: Time) -> String {
-    started_at
-        .map(|start| format_duration(ended_at.unwrap_or(now).since(start)))
-        .unwrap_or_default()
+    started_at.map(|start| format_duration(ended_at.unwrap_or(now).since(start))).unwrap_or_default()
 }
 
 fn job_table(
@@ -84,8 +81,7 @@ fn job_table(
         if is_shown(&job) {
             let remark = terminal::remark(job.reason, job.exit_code, job.signal);
             let note = job.tasks.map_or(remark, |tasks| array_note(&job, tasks));
-            let priority: &dyn std::fmt::Display =
-                if job.priority == 0 { &"" } else { &job.priority };
+            let priority: &dyn std::fmt::Display = if job.priority == 0 { &"" } else { &job.priority };
             let time = elapsed(job.started_at, job.ended_at, now);
             table.add(
                 terminal::style_of(job.state),
@@ -98,11 +94,9 @@ fn job_table(
 
 fn array_note(job: &JobRow, tasks: Tally) -> String {
     let mut note = format!("{}/{} done", tasks.finished(), tasks.total());
-    for (count, state) in [
-        (tasks.failed, State::Failed),
-        (tasks.cancelled, State::Cancelled),
-        (tasks.held, State::Held),
-    ] {
+    for (count, state) in
+        [(tasks.failed, State::Failed), (tasks.cancelled, State::Cancelled), (tasks.held, State::Held)]
+    {
         if count > 0 && u64::from(count) < tasks.total() {
             note += &format!(", {count} {state}");
         }
@@ -117,12 +111,7 @@ fn array_note(job: &JobRow, tasks: Tally) -> String {
 }
 
 /// Visits a job's tasks in order, a page at a time.
-fn each_task(
-    session: &mut Session,
-    id: Target,
-    state: Option<State>,
-    mut visit: impl FnMut(TaskRow),
-) -> Result<()> {
+fn each_task(session: &mut Session, id: Target, state: Option<State>, mut visit: impl FnMut(TaskRow)) -> Result<()> {
     let mut query = TaskQuery { state, ..TaskQuery::default() };
     loop {
         let page = session.ask(|client| client.tasks(id, query))?;
@@ -157,20 +146,13 @@ fn list_tasks(session: &mut Session, jobs: Selection, json: bool) -> Result<Exit
 }
 
 pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
-    let (mut table, now) =
-        (Table::new(&["ID", "STATE", "TIME", "MEMORY", "ATTEMPT", "NOTE"]), Time::now());
+    let (mut table, now) = (Table::new(&["ID", "STATE", "TIME", "MEMORY", "ATTEMPT", "NOTE"]), Time::now());
     for task in tasks {
         let time = elapsed(task.started_at, task.ended_at, now);
-        let memory = task
-            .peak_memory_bytes
-            .map(|bytes| format_size(bytes.unsigned_abs()))
-            .unwrap_or_default();
+        let memory = task.peak_memory_bytes.map(|bytes| format_size(bytes.unsigned_abs())).unwrap_or_default();
         let attempt = if task.attempt > 1 { task.attempt.to_string() } else { String::new() };
         let note = terminal::remark(task.reason, task.exit_code, task.signal);
-        table.add(
-            terminal::style_of(task.state),
-            &[&task.id, &task.state, &time, &memory, &attempt, &note],
-        );
+        table.add(terminal::style_of(task.state), &[&task.id, &task.state, &time, &memory, &attempt, &note]);
     }
     table
 }
@@ -192,23 +174,12 @@ pub(crate) fn overview(json: bool) -> Result<ExitStatus> {
         })
     })?;
     if json {
-        terminal::print_json(
-            &serde_json::json!({ "daemon": status, "unfinished": unfinished, "jobs": shown }),
-        )?;
+        terminal::print_json(&serde_json::json!({ "daemon": status, "unfinished": unfinished, "jobs": shown }))?;
         return Ok(SUCCESS);
     }
     let free = status.cpus.saturating_sub(status.cpus_in_use);
-    let jobs = if unfinished.total() == 0 {
-        "nothing is queued".into()
-    } else {
-        terminal::describe_tally(unfinished)
-    };
-    writeln!(
-        io::stdout(),
-        "{}: {free} of {} free; {jobs}",
-        status.host,
-        counted(status.cpus, "CPU")
-    )?;
+    let jobs = if unfinished.total() == 0 { "nothing is queued".into() } else { terminal::describe_tally(unfinished) };
+    writeln!(io::stdout(), "{}: {free} of {} free; {jobs}", status.host, counted(status.cpus, "CPU"))?;
     status.trouble.iter().for_each(terminal::say);
     if table.rows() == 0 {
         terminal::say("`qyard submit COMMAND` queues a job, and `qyard --help` lists the rest");

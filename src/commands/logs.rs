@@ -54,12 +54,9 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
         () => Layout::Plain,
     };
     let is_one_file = job.row.tasks.is_some()
-        && named_file
-            .as_ref()
-            .is_some_and(|path| !qyard_model::OutputPattern(path.clone()).is_per_task());
+        && named_file.as_ref().is_some_and(|path| !qyard_model::OutputPattern(path.clone()).is_per_task());
     let mut printer = Printer::new(id, stream, layout, io::stdout());
-    (printer.follow, printer.is_named, printer.is_one_file) =
-        (args.follow, named_file.is_some(), is_one_file);
+    (printer.follow, printer.is_named, printer.is_one_file) = (args.follow, named_file.is_some(), is_one_file);
     match args.attempt {
         Some(attempt) => printer.print_attempt(&mut session, id, attempt)?,
         None => printer.print(&mut session, args.failed.then_some(State::Failed))?,
@@ -72,9 +69,7 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
         ));
     }
     if printer.printed == 0 {
-        let detail = session.ask(|client| {
-            client.job(if is_several { Target { indices: None, ..id } } else { id })
-        })?;
+        let detail = session.ask(|client| client.job(if is_several { Target { indices: None, ..id } } else { id }))?;
         let job = detail.job()?;
         if job.row.started_at.is_none() || job.row.reason == Some(Reason::StartFailed) {
             let why = job.message.map(|message| format!(": {message}")).unwrap_or_default();
@@ -121,13 +116,10 @@ impl<W: Write> Printer<W> {
         'pages: loop {
             let page = session.ask(|client| client.tasks(self.id, query))?;
             for task in &page {
-                let first =
-                    Target { indices: task.id.indices.map(|(first, _)| (first, first)), ..task.id };
+                let first = Target { indices: task.id.indices.map(|(first, _)| (first, first)), ..task.id };
                 let is_followed = self.follow && !task.state.is_final();
                 // Automatic retries may have come and gone while an earlier attempt was printed.
-                let earliest = followed
-                    .filter(|(id, _)| *id == first)
-                    .map_or(task.attempt, |(_, attempt)| attempt + 1);
+                let earliest = followed.filter(|(id, _)| *id == first).map_or(task.attempt, |(_, attempt)| attempt + 1);
                 for attempt in earliest..=task.attempt {
                     if is_followed || attempt < task.attempt || self.may_have_output(task) {
                         self.print_attempt(session, first, attempt)?;
@@ -139,8 +131,7 @@ impl<W: Write> Printer<W> {
                     query.limit = Some(64);
                     continue 'pages;
                 }
-                self.has_unshown_errors |=
-                    self.stream == Stream::Stdout && task.stderr_bytes > Some(0);
+                self.has_unshown_errors |= self.stream == Stream::Stdout && task.stderr_bytes > Some(0);
             }
             let is_full = page.len() == query.limit.take().unwrap_or(TaskQuery::PAGE) as usize;
             query.from = page.last().filter(|_| is_full).and_then(TaskRow::next_index);
@@ -151,24 +142,18 @@ impl<W: Write> Printer<W> {
     }
 
     fn may_have_output(&self, task: &TaskRow) -> bool {
-        let kept =
-            if self.stream == Stream::Stdout { task.stdout_bytes } else { task.stderr_bytes };
+        let kept = if self.stream == Stream::Stdout { task.stdout_bytes } else { task.stderr_bytes };
         task.started_at.is_some() && (self.is_named || kept != Some(0))
     }
 
     fn print_attempt(&mut self, session: &mut Session, id: Target, attempt: u32) -> Result<()> {
-        let is_same_file =
-            self.is_one_file || (self.is_named && attempt > 1 && id.indices.is_none());
+        let is_same_file = self.is_one_file || (self.is_named && attempt > 1 && id.indices.is_none());
         self.offset = if is_same_file { self.offset } else { 0 };
         let (mut piece, mut is_first) = (Vec::new(), true);
         let mut buffer = [0; 64 << 10];
         session.ask(|client| {
-            let query = OutputQuery {
-                stream: self.stream,
-                attempt: Some(attempt),
-                offset: self.offset,
-                follow: self.follow,
-            };
+            let query =
+                OutputQuery { stream: self.stream, attempt: Some(attempt), offset: self.offset, follow: self.follow };
             let mut body = client.output(id, query)?;
             loop {
                 let count = body.read(&mut buffer).map_err(Error::Lost)?;
@@ -178,11 +163,8 @@ impl<W: Write> Printer<W> {
                 let is_cut = |error: &std::str::Utf8Error| {
                     error.error_len().is_none() && count > 0 && self.layout == Layout::Json
                 };
-                let whole = if self.layout == Layout::Json {
-                    str::from_utf8(&piece).err().filter(is_cut)
-                } else {
-                    None
-                };
+                let whole =
+                    if self.layout == Layout::Json { str::from_utf8(&piece).err().filter(is_cut) } else { None };
                 let whole = whole.map_or(piece.len(), |error| error.valid_up_to());
                 if whole > 0 {
                     self.write(id, attempt, &piece[..whole], std::mem::take(&mut is_first))?;

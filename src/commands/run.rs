@@ -44,19 +44,12 @@ pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     let is_input_spent = args.request.reads_standard_input();
     let mut submission = args.request.into_submission(session.home())?;
     // Input can be read once, so only a job that runs once gets it.
-    let runs_once = submission.array.is_none()
-        && submission.lines.is_none()
-        && submission.options.retries.unwrap_or(0) == 0;
-    ensure!(
-        !args.pty || runs_once,
-        Usage("--pty is for a job that runs once: no array and no retries".into())
-    );
-    let pty =
-        args.pty.then(PseudoTerminal::open).transpose().context("cannot open a pseudo-terminal")?;
+    let runs_once =
+        submission.array.is_none() && submission.lines.is_none() && submission.options.retries.unwrap_or(0) == 0;
+    ensure!(!args.pty || runs_once, Usage("--pty is for a job that runs once: no array and no retries".into()));
+    let pty = args.pty.then(PseudoTerminal::open).transpose().context("cannot open a pseudo-terminal")?;
     submission.input = pty.as_ref().map(|pty| Input::Terminal(pty.path.clone().into()));
-    let _fifo = (pty.is_none() && runs_once && !is_input_spent)
-        .then(|| pipe_input(&mut submission))
-        .transpose()?;
+    let _fifo = (pty.is_none() && runs_once && !is_input_spent).then(|| pipe_input(&mut submission)).transpose()?;
 
     // From here on a signal waits until there is a job to cancel.
     let hangup = (!qyard_host::background::ignores_hangup()).then_some(SIGHUP);
@@ -78,19 +71,16 @@ fn pipe_input(submission: &mut Submission) -> Result<Option<(TempDir, File)>> {
     if kind.is_char_device() {
         return Ok(None);
     }
-    let folder = tempfile::Builder::new()
-        .prefix("qyard-")
-        .tempdir()
-        .context("cannot make a folder for the job's input")?;
+    let folder =
+        tempfile::Builder::new().prefix("qyard-").tempdir().context("cannot make a folder for the job's input")?;
     let name = format!("input-{:x}", qyard_host::machine::random()?);
     let fifo = folder.path().join(&name);
     make_fifo(&fifo)?;
     // The job reaches the FIFO through our own descriptors. If we are killed it fails to start,
     // where it would otherwise wait for a writer for ever.
     let handle = File::open(folder.path())?;
-    submission.input = Some(Input::Pipe(
-        format!("/proc/{}/fd/{}/{name}", std::process::id(), handle.as_raw_fd()).as_str().into(),
-    ));
+    submission.input =
+        Some(Input::Pipe(format!("/proc/{}/fd/{}/{name}", std::process::id(), handle.as_raw_fd()).as_str().into()));
     // The open returns when the job has opened its end, so no input is read before the job runs.
     thread::spawn(move || io::copy(&mut io::stdin(), &mut File::options().write(true).open(fifo)?));
     Ok(Some((folder, handle)))
@@ -98,9 +88,7 @@ fn pipe_input(submission: &mut Submission) -> Result<Option<(TempDir, File)>> {
 
 fn cancel(job: JobId) {
     let control = Control { jobs: Selection::of(job), action: Action::Cancel };
-    if let Err(error) =
-        Session::new().and_then(|mut session| session.ask(|client| client.control(&control)))
-    {
+    if let Err(error) = Session::new().and_then(|mut session| session.ask(|client| client.control(&control))) {
         terminal::say(format_args!("cannot cancel job {job}: {error:#}"));
     }
 }
@@ -133,22 +121,18 @@ fn relay_output(submission: &Submission, job: JobId, interruption: &AtomicI32) -
         match printer.print(&mut Session::new()?, None) {
             // As in a pipeline, a job whose reader has left is ended.
             Err(error)
-                if error
-                    .downcast_ref::<io::Error>()
-                    .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+                if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
             {
                 interruption.store(SIGPIPE, Ordering::Relaxed);
-                Ok(cancel(job))
+                cancel(job);
+                Ok(())
             }
             result => result,
         }
     };
     thread::scope(|scope| {
-        let errors = submission
-            .options
-            .error
-            .is_none()
-            .then(|| scope.spawn(|| relay(Stream::Stderr, &mut io::stderr())));
+        let errors =
+            submission.options.error.is_none().then(|| scope.spawn(|| relay(Stream::Stderr, &mut io::stderr())));
         if submission.options.output.is_none() {
             relay(Stream::Stdout, &mut io::stdout())?;
         }
@@ -184,9 +168,7 @@ fn relay_terminal(
     let mut resizes = Signals::new([SIGWINCH])?;
     thread::spawn(move || resizes.forever().for_each(|_| copy_size_to(&window)));
     // The end of piped input is passed on as Ctrl-D.
-    thread::spawn(move || {
-        io::copy(&mut io::stdin(), &mut keys).and_then(|_| keys.write_all(b"\x04"))
-    });
+    thread::spawn(move || io::copy(&mut io::stdin(), &mut keys).and_then(|_| keys.write_all(b"\x04")));
     let mut unbuffered = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let output = thread::spawn(move || io::copy(&mut screen, &mut unbuffered));
     session.ask(|client| client.wait(&Selection::of(job), |_| {}))?;

@@ -33,10 +33,8 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     }
     io::stdout().write_all(describe(&job).as_bytes())?;
     if let Some(failed @ 1..) = job.row.tasks.map(|tasks| tasks.failed) {
-        let (id, query) = (
-            job.row.id,
-            TaskQuery { state: Some(State::Failed), limit: Some(FAILED_TASKS_SHOWN), from: None },
-        );
+        let (id, query) =
+            (job.row.id, TaskQuery { state: Some(State::Failed), limit: Some(FAILED_TASKS_SHOWN), from: None });
         let more = if failed > FAILED_TASKS_SHOWN {
             format!(" (all {failed}: qyard list {id} --tasks --state failed)")
         } else {
@@ -54,35 +52,24 @@ fn duration(seconds: f64) -> String {
 
 fn describe(job: &JobDetail) -> String {
     let (row, mut text) = (&job.row, String::new());
-    let mut field = |label: &str, value: Option<&dyn Display>| {
-        text.extend(value.map(|value| format!("{label:<12} {value}\n")))
-    };
+    let mut field =
+        |label: &str, value: Option<&dyn Display>| text.extend(value.map(|value| format!("{label:<12} {value}\n")));
     macro_rules! optional {
         ($label:literal, $value:expr) => {
             field($label, $value.as_ref().map(|value| value as &dyn Display))
         };
     }
-    let style =
-        if terminal::has_colour() { terminal::style_of(row.state) } else { anstyle::Style::new() };
-    let reason = row
-        .reason
-        .filter(|_| job.message.is_some())
-        .map(|reason| format!(" ({reason})"))
-        .unwrap_or_default();
-    let running_for = row
-        .started_at
-        .filter(|_| row.state == State::Running)
-        .map(|at| format_duration(Time::now().since(at)));
+    let style = if terminal::has_colour() { terminal::style_of(row.state) } else { anstyle::Style::new() };
+    let reason = row.reason.filter(|_| job.message.is_some()).map(|reason| format!(" ({reason})")).unwrap_or_default();
+    let running_for =
+        row.started_at.filter(|_| row.state == State::Running).map(|at| format_duration(Time::now().since(at)));
 
     field("job", Some(&row.id));
     field("name", Some(&row.name));
     field("state", Some(&format_args!("{style}{}{style:#}{reason}", row.state)));
     optional!("why", job.message);
     optional!("exit code", row.exit_code);
-    optional!(
-        "signal",
-        row.signal.map(|number| format!("{number} ({})", qyard_host::signal_name(number)))
-    );
+    optional!("signal", row.signal.map(|number| format!("{number} ({})", qyard_host::signal_name(number))));
     optional!("tasks", row.tasks.map(terminal::describe_tally));
     optional!("array", job.array.as_ref().filter(|_| row.tasks.is_some()));
     optional!("at once", job.at_once);
@@ -105,21 +92,11 @@ fn describe(job: &JobDetail) -> String {
             Condition::Failed => "fails",
             Condition::Ended => "ends",
         };
-        field(
-            "after",
-            Some(&format_args!(
-                "{} {condition} ({})",
-                after.id,
-                if after.met { "met" } else { "not met" }
-            )),
-        );
+        field("after", Some(&format_args!("{} {condition} ({})", after.id, if after.met { "met" } else { "not met" })));
     }
     optional!(
         "after",
-        job.after
-            .len()
-            .checked_sub(DEPENDENCIES_SHOWN + 1)
-            .map(|more| format!("and {} more", more + 1))
+        job.after.len().checked_sub(DEPENDENCIES_SHOWN + 1).map(|more| format!("and {} more", more + 1))
     );
     optional!("run time", running_for.or(job.wall_seconds.map(duration)));
     optional!("cpu time", job.cpu_seconds.map(duration));
@@ -128,11 +105,7 @@ fn describe(job: &JobDetail) -> String {
     text.push('\n');
     for event in &job.timeline {
         let detail = event.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
-        text += &format!(
-            "{}  {}{detail}\n",
-            terminal::local_time(event.at),
-            event.event.to_string().replace('_', " ")
-        );
+        text += &format!("{}  {}{detail}\n", terminal::local_time(event.at), event.event.to_string().replace('_', " "));
     }
     text
 }

@@ -29,10 +29,6 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     let submission = args.request.into_submission(session.home())?;
     let id = session.ask(|client| client.submit(&submission))?;
-    if args.json {
-        terminal::print_json(&Submitted { id })
-    } else {
-        writeln!(io::stdout(), "{id}")
-    }?;
+    if args.json { terminal::print_json(&Submitted { id }) } else { writeln!(io::stdout(), "{id}") }?;
     Ok(SUCCESS)
 }

@@ -23,8 +23,7 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     jobs.ids = jobs.ids.into_iter().map(|id| session.pin(id)).collect::<Result<_>>()?;
     let bar = io::stderr().is_terminal().then(ProgressBar::start);
-    let result = session
-        .ask(|client| client.wait(&jobs, |progress| bar.iter().for_each(|bar| bar.show(progress))));
+    let result = session.ask(|client| client.wait(&jobs, |progress| bar.iter().for_each(|bar| bar.show(progress))));
     drop(bar);
     let result = result?;
 
@@ -33,11 +32,9 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     } else {
         for &job in &result.unsuccessful {
             let only_task = jobs.ids.iter().find(|id| {
-                id.indices.is_some_and(|(low, high)| low == high)
-                    && id.jobs == qyard_model::JobRef::One(job)
+                id.indices.is_some_and(|(low, high)| low == high) && id.jobs == qyard_model::JobRef::One(job)
             });
-            let detail =
-                session.ask(|client| client.job(only_task.copied().unwrap_or(job.into())))?;
+            let detail = session.ask(|client| client.job(only_task.copied().unwrap_or(job.into())))?;
             terminal::say(verdict(&detail.job()?));
         }
         if result.total > 1 && !result.unsuccessful.is_empty() {
@@ -59,11 +56,5 @@ pub(super) fn verdict(job: &JobDetail) -> String {
         (None, Some(message)) => message.clone(),
         (None, None) => terminal::remark(row.reason, row.exit_code, row.signal),
     };
-    format!(
-        "job {} ({}) {}{}{how}",
-        row.id,
-        row.name,
-        row.state,
-        if how.is_empty() { "" } else { ": " }
-    )
+    format!("job {} ({}) {}{}{how}", row.id, row.name, row.state, if how.is_empty() { "" } else { ": " })
 }

@@ -35,9 +35,7 @@ fn options_on(line: &[u8]) -> Option<&[u8]> {
 pub(super) fn read(script: &[u8], name: &str) -> Result<Option<Options>> {
     let (mut found, mut parser) = (None::<Options>, None);
     let mut lines = (1..).zip(script.lines().map(<[u8]>::trim_ascii));
-    for (number, line) in
-        lines.by_ref().take_while(|(_, line)| line.is_empty() || line.starts_with(b"#"))
-    {
+    for (number, line) in lines.by_ref().take_while(|(_, line)| line.is_empty() || line.starts_with(b"#")) {
         if let Some(text) = options_on(line) {
             let options = parse(parser.get_or_insert_with(Directive::command), text)
                 .map_err(|why| anyhow!("{name}, line {number}: {why}"))?;
@@ -56,19 +54,14 @@ pub(super) fn read(script: &[u8], name: &str) -> Result<Option<Options>> {
 fn parse(parser: &mut clap::Command, text: &[u8]) -> Result<Options, String> {
     let words = shlex::bytes::split(text).ok_or("a quote is not closed")?;
     let matches = parser.try_get_matches_from_mut(words.into_iter().map(OsString::from_vec));
-    matches
-        .and_then(|matches| Directive::from_arg_matches(&matches))
-        .map(|directive| directive.options)
-        .map_err(|error| {
+    matches.and_then(|matches| Directive::from_arg_matches(&matches)).map(|directive| directive.options).map_err(
+        |error| {
             let message = error.to_string();
-            let before_usage = message
-                .trim_start_matches("error: ")
-                .lines()
-                .take_while(|line| !line.starts_with("Usage:"));
-            let parts: Vec<&str> = before_usage
-                .map(str::trim)
-                .filter(|line| !line.is_empty() && !line.starts_with("For more"))
-                .collect();
+            let before_usage =
+                message.trim_start_matches("error: ").lines().take_while(|line| !line.starts_with("Usage:"));
+            let parts: Vec<&str> =
+                before_usage.map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("For more")).collect();
             printable(parts.join("; ").as_bytes()).into_owned()
-        })
+        },
+    )
 }

@@ -39,20 +39,14 @@ impl Request {
 
     pub(crate) fn reads_standard_input(&self) -> bool {
         let is_dash = |word: &std::ffi::OsStr| word == "-";
-        let lacks_command =
-            self.shell_line.is_none() && self.command.first().is_none_or(|word| is_dash(word));
-        lacks_command
-            || self.options.each_line.as_ref().is_some_and(|path| is_dash(path.as_os_str()))
+        let lacks_command = self.shell_line.is_none() && self.command.first().is_none_or(|word| is_dash(word));
+        lacks_command || self.options.each_line.as_ref().is_some_and(|path| is_dash(path.as_os_str()))
     }
 
     /// For `run --pty` on its own.
     pub(crate) fn default_to_shell(&mut self) {
         if self.shell_line.is_none() && self.command.is_empty() {
-            self.command.push(
-                std::env::var_os("SHELL")
-                    .filter(|shell| !shell.is_empty())
-                    .unwrap_or("/bin/sh".into()),
-            );
+            self.command.push(std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into()));
         }
     }
 
@@ -67,8 +61,7 @@ impl Request {
         let mut job = options.changeable.into_api()?;
         job.name = job.name.or(Some(program.name));
         job.at_once = job.at_once.or(at_once.flatten());
-        job.folder =
-            Some(job.folder.map_or_else(|| options::current_folder().map(Bytes::from), Ok)?);
+        job.folder = Some(job.folder.map_or_else(|| options::current_folder().map(Bytes::from), Ok)?);
         job.environment.splice(..0, inherited_environment(home));
         Ok(Submission {
             key: Some(new_key()?),
@@ -93,16 +86,14 @@ fn new_key() -> Result<String> {
 }
 
 fn inherited_environment(home: &Home) -> impl Iterator<Item = Bytes> {
-    std::env::vars_os().filter(|(name, _)| !name.as_bytes().starts_with(b"=")).map(
-        |(name, value)| {
-            // A relative path would lead a job in another folder to another daemon.
-            let value = if name == "QYARD_HOME" { home.root().as_os_str() } else { &value };
-            let mut entry = name.into_vec();
-            entry.push(b'=');
-            entry.extend(value.as_bytes());
-            Bytes(entry)
-        },
-    )
+    std::env::vars_os().filter(|(name, _)| !name.as_bytes().starts_with(b"=")).map(|(name, value)| {
+        // A relative path would lead a job in another folder to another daemon.
+        let value = if name == "QYARD_HOME" { home.root().as_os_str() } else { &value };
+        let mut entry = name.into_vec();
+        entry.push(b'=');
+        entry.extend(value.as_bytes());
+        Bytes(entry)
+    })
 }
 
 fn read_lines(path: &Path) -> Result<Bytes> {
@@ -112,10 +103,6 @@ fn read_lines(path: &Path) -> Result<Bytes> {
         lines.extend(line);
         lines.push(b'\n');
     }
-    anyhow::ensure!(
-        !lines.is_empty(),
-        "{} has no lines, so there would be no tasks",
-        text::name_of(path)
-    );
+    anyhow::ensure!(!lines.is_empty(), "{} has no lines, so there would be no tasks", text::name_of(path));
     Ok(Bytes(lines))
 }

@@ -94,8 +94,7 @@ impl Options {
     pub(super) fn over(self, base: Self) -> Self {
         let has_own_tasks = self.array.is_some() || self.each_line.is_some();
         let mut changeable = self.changeable;
-        changeable.at_once =
-            changeable.at_once.or(self.array.as_ref().and_then(|array| array.at_once));
+        changeable.at_once = changeable.at_once.or(self.array.as_ref().and_then(|array| array.at_once));
         let (array, each_line) =
             if has_own_tasks { (self.array, self.each_line) } else { (base.array, base.each_line) };
         Self {
@@ -137,9 +136,7 @@ impl Changeable {
         if !self.has_dependencies() {
             bail!(complaint);
         }
-        terminal::say(format_args!(
-            "{complaint} (queued anyway, in case a job that it waits for makes it)"
-        ));
+        terminal::say(format_args!("{complaint} (queued anyway, in case a job that it waits for makes it)"));
         Ok(())
     }
 
@@ -159,10 +156,7 @@ impl Changeable {
             environment.push(Bytes([b"PWD=", &**folder].concat()));
         }
         if let Some(at) = self.at.filter(|at| Time::now().since(*at) > Duration::from_secs(60)) {
-            terminal::say(format_args!(
-                "{} has passed, so the job can start at once",
-                terminal::local_time(at)
-            ));
+            terminal::say(format_args!("{} has passed, so the job can start at once", terminal::local_time(at)));
         }
         let has_dependencies = self.has_dependencies();
         for entry in self.env.into_iter().map(Bytes::from) {
@@ -171,10 +165,7 @@ impl Changeable {
                 bail!(Usage(format!("--env takes NAME=VALUE, not '{entry}'")));
             }
             if qyard_model::JOB_VARIABLES.iter().any(|own| own.as_bytes() == name) {
-                bail!(Usage(format!(
-                    "--env cannot set {}: qyard sets it for each job",
-                    Bytes::from(name)
-                )));
+                bail!(Usage(format!("--env cannot set {}: qyard sets it for each job", Bytes::from(name))));
             }
             environment.push(entry);
         }
@@ -183,9 +174,8 @@ impl Changeable {
             (self.after_any, Condition::Ended),
             (self.after_fail, Condition::Failed),
         ];
-        let after = conditions
-            .into_iter()
-            .flat_map(|(ids, condition)| ids.into_iter().map(move |id| After { id, condition }));
+        let after =
+            conditions.into_iter().flat_map(|(ids, condition)| ids.into_iter().map(move |id| After { id, condition }));
         Ok(JobOptions {
             name: self.name.map(Into::into),
             priority: self.priority,

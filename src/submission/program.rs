@@ -52,10 +52,7 @@ impl Program {
             .unwrap_or("shell".into());
         let mut command = vec![shell(), "-c".into(), line.clone()];
         command.extend(
-            (!arguments.is_empty())
-                .then(|| name.clone())
-                .into_iter()
-                .chain(arguments.into_iter().map(Into::into)),
+            (!arguments.is_empty()).then(|| name.clone()).into_iter().chain(arguments.into_iter().map(Into::into)),
         );
         Self { command, name, summary: Some(line), ..Self::default() }
     }
@@ -65,8 +62,7 @@ impl Program {
         if words.first().is_none_or(|first| **first == *b"-") {
             return Self::from_standard_input(words.into_iter().skip(1).collect(), options);
         }
-        let (typed, summary) =
-            (words[0].clone(), Some(Bytes(qyard_model::command_line(&words).into_bytes())));
+        let (typed, summary) = (words[0].clone(), Some(Bytes(qyard_model::command_line(&words).into_bytes())));
         let name = base_name(&typed);
         let Some(Location { path, is_on_path }) = locate(&typed, options)? else {
             options.changeable.lacks(not_found(&typed))?;
@@ -86,10 +82,7 @@ impl Program {
 
     fn from_standard_input(arguments: Vec<Bytes>, options: &Options) -> Result<Self> {
         let stdin = Path::new("-");
-        ensure!(
-            !io::stdin().is_terminal(),
-            Usage("say what to run: a command, a script, or -c 'a shell line'".into())
-        );
+        ensure!(!io::stdin().is_terminal(), Usage("say what to run: a command, a script, or -c 'a shell line'".into()));
         ensure!(
             options.each_line.as_deref() != Some(stdin),
             Usage("standard input cannot be both the script and the lines".into())
@@ -118,10 +111,7 @@ impl Program {
         let mut command = interpreter(first_line, path, name, options)?;
         // A pipe, as from `<(...)`, cannot be read again.
         let place = path.filter(|path| {
-            directives.is_none()
-                && path.is_file()
-                && !path.starts_with("/dev/fd")
-                && *path != Path::new("/dev/stdin")
+            directives.is_none() && path.is_file() && !path.starts_with("/dev/fd") && *path != Path::new("/dev/stdin")
         });
         let is_clean = matches!(script, Cow::Borrowed(_));
         let is_shell = command
@@ -129,13 +119,10 @@ impl Program {
             .flat_map(|word| word.split_str(" "))
             .any(|word| SHELLS.contains(&&*base_name(word).to_string()));
         let copy = |script: &[u8]| {
-            limits::check_size("the script", script.len(), limits::SCRIPT_BYTES)
-                .map(|()| Some(script.into()))
+            limits::check_size("the script", script.len(), limits::SCRIPT_BYTES).map(|()| Some(script.into()))
         };
         match place {
-            Some(path) if is_clean && script.starts_with(b"#!") && machine::may_execute(path) => {
-                Ok(Self::default())
-            }
+            Some(path) if is_clean && script.starts_with(b"#!") && machine::may_execute(path) => Ok(Self::default()),
             // Other languages take Windows line ends in their stride once the first line is dealt with.
             Some(path)
                 if is_clean
@@ -151,11 +138,7 @@ impl Program {
                     .iter()
                     .fold(script.into_owned(), |text, name| text.replace(name, "${0"));
                 command.extend(["-c".into(), ". \"$QYARD_SCRIPT\"".into(), path.to_owned().into()]);
-                Ok(Self {
-                    command,
-                    script: copy(&own_name.replace("$BASH_SOURCE", "${0}"))?,
-                    ..Self::default()
-                })
+                Ok(Self { command, script: copy(&own_name.replace("$BASH_SOURCE", "${0}"))?, ..Self::default() })
             }
             _ => Ok(Self {
                 script_at: Some(command.len()),
@@ -169,20 +152,9 @@ impl Program {
 }
 
 /// The start of the command that runs a script: as the kernel reads `#!`, a path and one argument.
-fn interpreter(
-    first_line: &[u8],
-    path: Option<&Path>,
-    name: &str,
-    options: &Options,
-) -> Result<Vec<Bytes>> {
-    let Some(line) =
-        first_line.strip_prefix(b"#!").map(<[u8]>::trim_ascii).filter(|line| !line.is_empty())
-    else {
-        let extension = path
-            .and_then(Path::extension)
-            .and_then(OsStr::to_str)
-            .unwrap_or_default()
-            .to_ascii_lowercase();
+fn interpreter(first_line: &[u8], path: Option<&Path>, name: &str, options: &Options) -> Result<Vec<Bytes>> {
+    let Some(line) = first_line.strip_prefix(b"#!").map(<[u8]>::trim_ascii).filter(|line| !line.is_empty()) else {
+        let extension = path.and_then(Path::extension).and_then(OsStr::to_str).unwrap_or_default().to_ascii_lowercase();
         ensure!(
             !OTHER_LANGUAGES.contains(&extension.as_str()),
             "{name} has no #! line; add one, or put its interpreter before it"
@@ -191,18 +163,14 @@ fn interpreter(
     };
     let (program, argument) = line.split_at(line.find_byteset(" \t").unwrap_or(line.len()));
     let (program, argument) = (Bytes::from(program), Bytes::from(argument.trim_ascii()));
-    let is_by_env = *base_name(&program) == *b"env"
-        && !argument.is_empty()
-        && argument.find_byteset("-= \t").is_none();
+    let is_by_env = *base_name(&program) == *b"env" && !argument.is_empty() && argument.find_byteset("-= \t").is_none();
     let needed = if is_by_env { &argument } else { &program };
     if !(if needed.contains(&b'/') {
         machine::may_execute(needed.as_path())
     } else {
         on_path(needed, options).is_some()
     }) {
-        options
-            .changeable
-            .lacks(format!("cannot run {name}: its #! line names {needed}, which is not there"))?;
+        options.changeable.lacks(format!("cannot run {name}: its #! line names {needed}, which is not there"))?;
     }
     Ok([program, argument].into_iter().filter(|word| !word.is_empty()).collect())
 }
@@ -213,12 +181,7 @@ struct Location {
 }
 
 fn on_path(name: &Bytes, options: &Options) -> Option<PathBuf> {
-    let given = options
-        .changeable
-        .env
-        .iter()
-        .rev()
-        .find_map(|entry| entry.as_bytes().strip_prefix(b"PATH="));
+    let given = options.changeable.env.iter().rev().find_map(|entry| entry.as_bytes().strip_prefix(b"PATH="));
     let folders = given
         .map(|value| OsStr::from_bytes(value).to_owned())
         .or_else(|| std::env::var_os("PATH"))
@@ -233,9 +196,7 @@ fn on_path(name: &Bytes, options: &Options) -> Option<PathBuf> {
 fn locate(typed: &Bytes, options: &Options) -> Result<Option<Location>> {
     ensure!(!typed.is_empty(), Usage("the command is empty".into()));
     let is_bare = !typed.contains(&b'/');
-    let from_path = || {
-        on_path(typed, options).filter(|_| is_bare).map(|path| Location { path, is_on_path: true })
-    };
+    let from_path = || on_path(typed, options).filter(|_| is_bare).map(|path| Location { path, is_on_path: true });
     if is_bare
         && !typed.contains(&b'.')
         && let Some(found) = from_path()
@@ -245,21 +206,12 @@ fn locate(typed: &Bytes, options: &Options) -> Result<Option<Location>> {
     let identify = |path: PathBuf| match path.metadata() {
         Ok(found) if is_bare && found.is_dir() => Ok(None),
         Ok(found) => Ok(Some(((found.dev(), found.ino()), path))),
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
-        {
-            Ok(None)
-        }
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot run {typed}")),
     };
     let here = identify(typed.as_path().into())?;
-    let there = options
-        .changeable
-        .chdir
-        .as_ref()
-        .map(|folder| identify(folder.join(typed.as_path())))
-        .transpose()?
-        .flatten();
+    let there =
+        options.changeable.chdir.as_ref().map(|folder| identify(folder.join(typed.as_path()))).transpose()?.flatten();
     match (here, there) {
         (Some(here), Some(there)) if here.0 != there.0 => {
             bail!("{typed} is both here and in the --chdir folder; give its full path")
@@ -277,17 +229,14 @@ fn not_found(typed: &Bytes) -> String {
     } else if typed.contains(&b'/') {
         format!("there is no program or script {typed}")
     } else {
-        format!(
-            "there is no program {typed} on PATH or in this folder; for a shell built-in or function, use -c"
-        )
+        format!("there is no program {typed} on PATH or in this folder; for a shell built-in or function, use -c")
     }
 }
 
 /// The file's content if it is a script, as far as directives and the size limit need it.
 fn read_script(path: &Path, typed: &Bytes) -> Result<Option<Vec<u8>>> {
     let mut content = Vec::with_capacity(256);
-    let opened =
-        File::open(path).and_then(|file| (&file).take(256).read_to_end(&mut content).map(|_| file));
+    let opened = File::open(path).and_then(|file| (&file).take(256).read_to_end(&mut content).map(|_| file));
     let file = match opened {
         // A program can be run without being readable. A script cannot, but there is no telling.
         Err(error)
@@ -307,8 +256,6 @@ fn read_script(path: &Path, typed: &Bytes) -> Result<Option<Vec<u8>>> {
         );
         return Ok(None);
     }
-    file.take(limits::SCRIPT_BYTES as u64)
-        .read_to_end(&mut content)
-        .with_context(|| format!("cannot read {typed}"))?;
+    file.take(limits::SCRIPT_BYTES as u64).read_to_end(&mut content).with_context(|| format!("cannot read {typed}"))?;
     Ok(Some(content))
 }

@@ -12,11 +12,7 @@ use encoding_rs::{Encoding, UTF_8};
 use qyard_model::{limits, printable};
 
 pub(super) fn name_of(path: &Path) -> Cow<'_, str> {
-    if path == Path::new("-") {
-        "standard input".into()
-    } else {
-        printable(path.as_os_str().as_bytes())
-    }
+    if path == Path::new("-") { "standard input".into() } else { printable(path.as_os_str().as_bytes()) }
 }
 
 /// `-` is standard input. Reads no more than it takes to see that the limit is passed.

@@ -57,12 +57,9 @@ pub(crate) fn remark(reason: Option<Reason>, exit_code: Option<u8>, signal: Opti
 /// `3 running, 90 succeeded, 7 failed`.
 pub(crate) fn describe_tally(mut tally: Tally) -> String {
     use State::*;
-    let counts = [Running, Suspended, Queued, Held, Succeeded, Failed, Cancelled]
-        .map(|state| (*tally.of(state), state));
-    let parts: Vec<_> = counts
-        .iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, state)| format!("{count} {state}"))
-        .collect();
+    let counts =
+        [Running, Suspended, Queued, Held, Succeeded, Failed, Cancelled].map(|state| (*tally.of(state), state));
+    let parts: Vec<_> =
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}")).collect();
     parts.join(", ")
 }

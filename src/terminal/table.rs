@@ -24,13 +24,7 @@ fn width(text: &str) -> usize {
 
 impl Table {
     pub(crate) fn new(headings: &'static [&'static str]) -> Self {
-        Self {
-            headings,
-            text: String::new(),
-            ends: Vec::new(),
-            widths: vec![0; headings.len()],
-            styles: Vec::new(),
-        }
+        Self { headings, text: String::new(), ends: Vec::new(), widths: vec![0; headings.len()], styles: Vec::new() }
     }
 
     pub(crate) fn rows(&self) -> usize {
@@ -51,8 +45,7 @@ impl Table {
     /// Columns with nothing in them are left out. On a terminal, the last is cut to fit.
     pub(crate) fn print(&self) -> io::Result<()> {
         let (room, has_colour) = (qyard_host::terminal::columns(io::stdout()), super::has_colour());
-        let shown: Vec<usize> =
-            (0..self.headings.len()).filter(|column| self.widths[*column] > 0).collect();
+        let shown: Vec<usize> = (0..self.headings.len()).filter(|column| self.widths[*column] > 0).collect();
         let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
         let mut line = String::new();
         for row in 0..=self.rows() {
@@ -93,7 +86,6 @@ impl Table {
 }
 
 fn cut(text: &str, mut room: usize) -> &str {
-    let overflows =
-        |c: char| room.checked_sub(c.width().unwrap_or(0)).map(|left| room = left).is_none();
+    let overflows = |c: char| room.checked_sub(c.width().unwrap_or(0)).map(|left| room = left).is_none();
     &text[..text.find(overflows).unwrap_or(text.len())]
 }

@@ -5,10 +5,7 @@ use crate::yard::{GATED, Yard, until};
 #[test]
 fn tasks_have_their_indices_and_their_own_output() {
     let yard = Yard::with_cpus(2);
-    assert_eq!(
-        yard.output_of("qyard submit --array 0-20:10,7000 -c 'echo $QYARD_TASK_ID'"),
-        "0\n10\n20\n7000"
-    );
+    assert_eq!(yard.output_of("qyard submit --array 0-20:10,7000 -c 'echo $QYARD_TASK_ID'"), "0\n10\n20\n7000");
     assert_eq!(yard.ok("qyard logs 1_20; qyard logs 1_5-25"), "20\n10\n20");
     assert_eq!(yard.show("1_7000")["id"], "1_7000");
     yard.says("qyard show 1_5", 1, "no task 1_5");
@@ -18,8 +15,7 @@ fn tasks_have_their_indices_and_their_own_output() {
 #[test]
 fn many_lines_each_reach_their_task() {
     let yard = Yard::with_cpus(2);
-    let output =
-        yard.output_of("seq -f 'line %g' 2500 | qyard submit --each-line - printenv QYARD_LINE");
+    let output = yard.output_of("seq -f 'line %g' 2500 | qyard submit --each-line - printenv QYARD_LINE");
     assert_eq!(output, yard.ok("seq -f 'line %g' 2500"));
     assert_eq!(yard.show("1_1234")["line"], "line 1234");
     assert_eq!(yard.json("qyard list 1 --tasks --json").as_array().unwrap().len(), 2500);
@@ -53,10 +49,7 @@ fn only_the_failed_tasks_are_shown_and_retried() {
     assert_eq!(yard.standing("1"), "cancelled cancelled");
     yard.ok("qyard retry 1_6; qyard wait 1_6; qyard retry 1; qyard wait 1");
     assert_eq!(yard.ok("sort ran | xargs"), "1 2 2 3 4 4 5 6");
-    assert_eq!(
-        (&yard.show("1")["exit_code"], &yard.show("1_2")["attempt"]),
-        (&json!(0), &json!(2))
-    );
+    assert_eq!((&yard.show("1")["exit_code"], &yard.show("1_2")["attempt"]), (&json!(0), &json!(2)));
 }
 
 #[test]
@@ -72,10 +65,7 @@ fn nothing_starts_after_a_hold_or_cancel_is_acknowledged() {
 
     yard.ok("qyard release 1; qyard cancel 1");
     let tasks = &yard.finish("1")["tasks"];
-    assert_eq!(
-        tasks["succeeded"].as_u64().unwrap() + tasks["cancelled"].as_u64().unwrap(),
-        1_000_000
-    );
+    assert_eq!(tasks["succeeded"].as_u64().unwrap() + tasks["cancelled"].as_u64().unwrap(), 1_000_000);
 }
 
 #[test]
@@ -92,9 +82,6 @@ fn a_suspended_array_starts_no_more_tasks() {
     yard.ok(&format!("qyard submit --array 1-5%1 {GATED}"));
     yard.reaches("1", "running");
     yard.ok("qyard suspend 1; qyard modify 1 --at-once 0; qyard submit true; qyard wait 2");
-    assert_eq!(
-        (&yard.show("1")["tasks"]["queued"], yard.standing("1").as_str()),
-        (&json!(4), "suspended")
-    );
+    assert_eq!((&yard.show("1")["tasks"]["queued"], yard.standing("1").as_str()), (&json!(4), "suspended"));
     yard.ok("touch gate; qyard resume 1; qyard wait 1");
 }

@@ -4,12 +4,7 @@ use crate::yard::{GATED, Yard, process_state, until};
 
 fn ids(yard: &Yard, options: &str) -> String {
     let jobs = yard.json(&format!("qyard list --json {options}"));
-    jobs.as_array()
-        .unwrap()
-        .iter()
-        .map(|job| job["id"].as_str().unwrap())
-        .collect::<Vec<_>>()
-        .join(" ")
+    jobs.as_array().unwrap().iter().map(|job| job["id"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
 }
 
 #[test]
@@ -19,10 +14,7 @@ fn jobs_are_selected_by_id_range_name_and_state() {
     yard.ok("qyard hold --name 'a*'; qyard hold last; qyard cancel 2-3");
     assert_eq!(ids(&yard, "--state held"), "1 5");
     assert_eq!(
-        ids(
-            &yard,
-            &format!("--state queued,CANCELLED --queue batch --user {}", yard.show("1")["user"])
-        ),
+        ids(&yard, &format!("--state queued,CANCELLED --queue batch --user {}", yard.show("1")["user"])),
         "2 3 4"
     );
     assert_eq!(yard.json("qyard release --state held --json")["changed"], json!(["1", "5"]));
@@ -35,9 +27,7 @@ fn jobs_are_selected_by_id_range_name_and_state() {
 #[test]
 fn a_list_has_the_latest_finished_jobs_unless_all_are_asked_for() {
     let yard = Yard::with_cpus(1);
-    yard.ok(
-        "qyard submit --hold true; for n in {1..12}; do qyard submit true; done; qyard wait 2-13",
-    );
+    yard.ok("qyard submit --hold true; for n in {1..12}; do qyard submit true; done; qyard wait 2-13");
     assert_eq!(ids(&yard, ""), "1 4 5 6 7 8 9 10 11 12 13");
     assert_eq!(yard.ok("qyard list --all").lines().count(), 14);
 }
@@ -67,17 +57,11 @@ fn suspending_stops_every_process_and_the_clock() {
     assert_eq!(yard.standing("1"), "suspended");
     yard.ok("touch gate; qyard resume 1; qyard wait 1");
     let job = yard.show("1");
-    let [started, ended] = ["started_at", "ended_at"]
-        .map(|key| job[key].as_str().unwrap().parse::<jiff::Timestamp>().unwrap());
-    assert!(
-        ended.duration_since(started).as_secs_f64() - job["wall_seconds"].as_f64().unwrap() > 0.45
-    );
-    let events: Vec<_> = job["timeline"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|event| event["event"].as_str().unwrap())
-        .collect();
+    let [started, ended] =
+        ["started_at", "ended_at"].map(|key| job[key].as_str().unwrap().parse::<jiff::Timestamp>().unwrap());
+    assert!(ended.duration_since(started).as_secs_f64() - job["wall_seconds"].as_f64().unwrap() > 0.45);
+    let events: Vec<_> =
+        job["timeline"].as_array().unwrap().iter().map(|event| event["event"].as_str().unwrap()).collect();
     assert_eq!(events, ["submitted", "started", "suspended", "resumed", "ended"]);
 }
 
@@ -87,10 +71,7 @@ fn a_suspended_job_can_clean_up_when_cancelled() {
     yard.ok("qyard submit -c 'trap \"echo tidy; exit\" TERM; echo $$ > ready; sleep 1000 & wait'");
     yard.pid_in("ready");
     yard.run("qyard suspend 1; qyard cancel 1; qyard wait 1");
-    assert_eq!(
-        (yard.standing("1").as_str(), yard.ok("qyard logs 1").as_str()),
-        ("cancelled cancelled", "tidy")
-    );
+    assert_eq!((yard.standing("1").as_str(), yard.ok("qyard logs 1").as_str()), ("cancelled cancelled", "tidy"));
 }
 
 #[test]
@@ -118,15 +99,9 @@ fn old_jobs_are_pruned_by_themselves() {
     let yard = Yard::new();
     yard.ok("qyard run echo old; qyard run echo new; qyard daemon stop");
     let days = |count: i64| count * 86_400_000_000;
-    yard.edit_store(&format!(
-        "UPDATE jobs SET ended_at = ended_at - iif(id = 1, {}, {})",
-        days(31),
-        days(29)
-    ));
+    yard.edit_store(&format!("UPDATE jobs SET ended_at = ended_at - iif(id = 1, {}, {})", days(31), days(29)));
     assert_eq!(ids(&yard, "--all"), "2");
-    until("the output is deleted", || {
-        yard.ok("grep -rhs . state/output state/trash || true") == "new"
-    });
+    until("the output is deleted", || yard.ok("grep -rhs . state/output state/trash || true") == "new");
     yard.ok("qyard daemon stop");
     yard.serve("qyard serve --keep 7d");
     assert_eq!(ids(&yard, "--all"), "");

@@ -5,8 +5,7 @@ use std::time::Duration;
 use crate::yard::{GATED, Yard, kill, process_state, until};
 
 fn try_daemon_pid(yard: &Yard) -> Option<u32> {
-    let status: serde_json::Value =
-        serde_json::from_slice(&yard.run("qyard daemon status --json").stdout).ok()?;
+    let status: serde_json::Value = serde_json::from_slice(&yard.run("qyard daemon status --json").stdout).ok()?;
     Some(status["pid"].as_u64()? as u32)
 }
 
@@ -17,9 +16,7 @@ fn killing_the_daemon_at_random_loses_nothing_and_repeats_nothing() {
     let mut rng = fastrand::Rng::with_seed(seed);
     yard.ok(&format!("qyard submit --array 1-{tasks} sh -c 'echo $QYARD_TASK_ID >> ran; exit $((QYARD_TASK_ID % 7))'"));
     let submitter = yard
-        .shell(
-            "for n in {1..150}; do qyard submit -p 1 sh -c 'echo $QYARD_JOB_ID >> singles'; done",
-        )
+        .shell("for n in {1..150}; do qyard submit -p 1 sh -c 'echo $QYARD_JOB_ID >> singles'; done")
         .stdout(Stdio::piped())
         .spawn();
     let mut kills = 0;
@@ -40,14 +37,9 @@ fn killing_the_daemon_at_random_loses_nothing_and_repeats_nothing() {
     assert!(kills >= 5 && submitted.status.success(), "{kills} kills, seed {seed}");
     assert_eq!(yard.ok("sort -n ran"), yard.ok(&format!("seq {tasks}")), "seed {seed}");
     let results = yard.json("qyard list 1 --tasks --json");
-    let codes: Vec<_> =
-        results.as_array().unwrap().iter().map(|task| task["exit_code"].as_u64()).collect();
+    let codes: Vec<_> = results.as_array().unwrap().iter().map(|task| task["exit_code"].as_u64()).collect();
     assert_eq!(codes, (1..=tasks).map(|index| Some(index % 7)).collect::<Vec<_>>(), "seed {seed}");
-    assert_eq!(
-        String::from_utf8(submitted.stdout).unwrap().trim_end(),
-        yard.ok("seq 2 151"),
-        "seed {seed}"
-    );
+    assert_eq!(String::from_utf8(submitted.stdout).unwrap().trim_end(), yard.ok("seq 2 151"), "seed {seed}");
     assert_eq!(yard.ok("sort -n singles"), yard.ok("seq 2 151"), "seed {seed}");
 }
 
@@ -57,8 +49,7 @@ fn nothing_leaves_before_its_sync_and_a_lost_reply_makes_no_second_job() {
     yard.serve(&format!("{} qyard serve", yard.faulty_disk()));
     let pid = yard.daemon_pid();
     yard.write("stall", "");
-    let mut submit =
-        yard.shell("qyard submit -c 'echo once >> ran'").stdout(Stdio::piped()).spawn().unwrap();
+    let mut submit = yard.shell("qyard submit -c 'echo once >> ran'").stdout(Stdio::piped()).spawn().unwrap();
     until("the commit is written and not synced", || yard.path("stalled").exists());
     assert!(submit.try_wait().unwrap().is_none() && !yard.path("ran").exists());
     kill(pid);
@@ -73,27 +64,22 @@ fn a_power_loss_keeps_what_was_acknowledged_and_runs_nothing_again() {
     yard.ok("mkdir synced");
     yard.serve(&format!("{} qyard serve --cpus 3", yard.faulty_disk()));
     let note = "echo $PPID >> shepherds; echo $QYARD_JOB_ID.$QYARD_TASK_ID >> ran";
-    yard.ok(&format!("qyard submit -c '{note}; echo $$ > long; exec sleep 1000'; qyard submit --array 1-1500 sh -c '{note}'"));
+    yard.ok(&format!(
+        "qyard submit -c '{note}; echo $$ > long; exec sleep 1000'; qyard submit --array 1-1500 sh -c '{note}'"
+    ));
     until("the array is under way", || yard.read("ran").lines().count() > 100);
     let (daemon, long) = (yard.daemon_pid(), yard.pid_in("long"));
     yard.ok("qyard submit --hold true");
 
     kill(daemon);
-    let shepherds: BTreeSet<u32> =
-        yard.read("shepherds").lines().map(|pid| pid.parse().unwrap()).collect();
-    yard.run(&format!(
-        "kill -9 {} {long}",
-        shepherds.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")
-    ));
+    let shepherds: BTreeSet<u32> = yard.read("shepherds").lines().map(|pid| pid.parse().unwrap()).collect();
+    yard.run(&format!("kill -9 {} {long}", shepherds.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")));
     until("all is dead", || shepherds.iter().all(|pid| process_state(*pid).is_none()));
     yard.ok("rm state/store/*; cp synced/qyard.db synced/qyard.db-wal state/store; truncate -s 0 state/shepherds/*");
     yard.edit_store("UPDATE meta SET value = 'another boot' WHERE key = 'boot_id'");
 
     let tasks = yard.finish("2")["tasks"].clone();
-    assert_eq!(
-        (yard.standing("1").as_str(), yard.standing("3").as_str()),
-        ("failed host_lost", "held")
-    );
+    assert_eq!((yard.standing("1").as_str(), yard.standing("3").as_str()), ("failed host_lost", "held"));
     assert_eq!(yard.ok("sort ran | uniq -d"), "");
     let failed = yard.json("qyard list 2 --tasks --state failed --json");
     assert!(failed.as_array().unwrap().iter().all(|task| task["reason"] == "host_lost"));

@@ -18,10 +18,7 @@ fn status_and_stop_start_no_daemon() {
 #[test]
 fn twenty_first_commands_start_one_daemon() {
     let yard = Yard::new();
-    assert_eq!(
-        yard.ok("(for n in {1..20}; do qyard submit true & done; wait) | sort -n"),
-        yard.ok("seq 20")
-    );
+    assert_eq!(yard.ok("(for n in {1..20}; do qyard submit true & done; wait) | sort -n"), yard.ok("seq 20"));
     assert_eq!(yard.read("state/log/daemon.log").matches("started").count(), 1);
 }
 
@@ -80,10 +77,7 @@ fn jobs_run_on_while_the_daemon_is_stopped_killed_or_replaced() {
 #[test]
 fn a_daemon_started_from_inside_a_job_outlives_that_job() {
     let yard = Yard::with_cpus(2);
-    yard.write(
-        "job.sh",
-        format!("qyard daemon stop\nqyard submit {GATED}\nqyard daemon status --json > status"),
-    );
+    yard.write("job.sh", format!("qyard daemon stop\nqyard submit {GATED}\nqyard daemon status --json > status"));
     yard.ok("qyard submit job.sh");
     until("the job has started a daemon", || yard.read("status").ends_with('}'));
     let pid = yard.daemon_pid();
@@ -102,11 +96,10 @@ fn a_daemon_whose_home_is_deleted_stops() {
 #[test]
 fn the_log_is_rotated() {
     let yard = Yard::new();
-    yard.ok("mkdir -p state/log; cd state/log; for end in '' .1 .2 .3; do truncate -s 2M daemon.log$end; done; qyard list");
-    assert_eq!(
-        yard.ok("ls state/log | xargs"),
-        "daemon.log daemon.log.1 daemon.log.2 daemon.log.3"
+    yard.ok(
+        "mkdir -p state/log; cd state/log; for end in '' .1 .2 .3; do truncate -s 2M daemon.log$end; done; qyard list",
     );
+    assert_eq!(yard.ok("ls state/log | xargs"), "daemon.log daemon.log.1 daemon.log.2 daemon.log.3");
     assert!(yard.read("state/log/daemon.log").len() < 1000);
 }
 

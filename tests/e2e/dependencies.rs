@@ -8,15 +8,11 @@ fn each_condition_holds_for_each_ending() {
         let yard = Yard::with_cpus(2);
         yard.ok("qyard submit --hold true; qyard submit --hold false; qyard submit --hold true");
         let end_them = "qyard cancel 3; qyard release 1 2; qyard wait 1-3 || true";
-        let submit = "for on in 1 2 3; do for how in after after-any after-fail; do qyard submit --$how $on true; done; done";
-        yard.ok(&if is_early {
-            format!("{submit}; {end_them}")
-        } else {
-            format!("{end_them}; {submit}")
-        });
+        let submit =
+            "for on in 1 2 3; do for how in after after-any after-fail; do qyard submit --$how $on true; done; done";
+        yard.ok(&if is_early { format!("{submit}; {end_them}") } else { format!("{end_them}; {submit}") });
         yard.run("qyard wait --all");
-        let ran: Vec<_> =
-            (4..=12).filter(|id| yard.standing(&id.to_string()) == "succeeded").collect();
+        let ran: Vec<_> = (4..=12).filter(|id| yard.standing(&id.to_string()) == "succeeded").collect();
         assert_eq!(ran, [4, 5, 8, 9, 11, 12]);
         assert_eq!(yard.standing("6"), "cancelled dependency_failed");
     }
@@ -36,23 +32,13 @@ fn a_retry_brings_dependents_back() {
     let yard = Yard::with_cpus(2);
     yard.ok("qyard submit --hold test -e a; qyard submit --hold test -e b");
     yard.ok("qyard submit --after 1 true; qyard submit --after 3 true; qyard submit --after 4,2 true; qyard submit --after 1 --hold true");
-    yard.says(
-        "qyard release 1 2; qyard wait --all",
-        1,
-        "job 4 (true) cancelled: never ran, as job 3",
-    );
+    yard.says("qyard release 1 2; qyard wait --all", 1, "job 4 (true) cancelled: never ran, as job 3");
     yard.says("qyard retry 3", 1, "retry job 1");
 
     yard.ok("qyard daemon stop; touch a");
-    assert_eq!(
-        yard.json("qyard retry 1 --json"),
-        json!({"changed": ["1"], "revived": ["3", "4", "6"], "refused": []})
-    );
+    assert_eq!(yard.json("qyard retry 1 --json"), json!({"changed": ["1"], "revived": ["3", "4", "6"], "refused": []}));
     yard.ok("qyard wait 1 3 4");
-    assert_eq!(
-        (yard.standing("5"), yard.standing("6")),
-        ("cancelled dependency_failed".into(), "held".into())
-    );
+    assert_eq!((yard.standing("5"), yard.standing("6")), ("cancelled dependency_failed".into(), "held".into()));
     yard.ok("touch b; qyard retry 2; qyard release 6; qyard wait --all");
 }
 
@@ -73,9 +59,7 @@ fn a_dependency_can_be_replaced_or_ignored_but_never_circular() {
 #[test]
 fn cancelling_everything_starts_no_clean_up_job() {
     let yard = Yard::with_cpus(2);
-    yard.ok(&format!(
-        "qyard submit {GATED}; qyard submit --after-any 1 touch ran; qyard cancel --all"
-    ));
+    yard.ok(&format!("qyard submit {GATED}; qyard submit --after-any 1 touch ran; qyard cancel --all"));
     yard.run("qyard wait --all");
     assert!(yard.show("2")["started_at"].is_null() && !yard.path("ran").exists());
 }

@@ -17,9 +17,7 @@ fn failing_commits_refuse_new_work_lose_no_result_and_heal() {
     until("the queue moves again by itself", || yard.read("ran") == "once");
     assert_eq!(yard.show("1")["exit_code"], 5);
     assert_eq!(yard.output_of("qyard submit echo healed"), "healed");
-    assert!(
-        yard.daemon_pid() == daemon && !yard.path("refused").exists() && yard.read("ran") == "once"
-    );
+    assert!(yard.daemon_pid() == daemon && !yard.path("refused").exists() && yard.read("ran") == "once");
 }
 
 #[test]
@@ -50,7 +48,9 @@ fn a_job_that_fills_a_real_disk_can_be_cancelled_and_pruned() {
 #[test]
 fn damaged_records_are_set_aside_and_the_rest_runs() {
     let yard = Yard::with_cpus(0);
-    yard.ok("for n in {1..7}; do N=$n qyard submit --array 1-2 true; done; qyard submit --after 1 true; qyard daemon stop");
+    yard.ok(
+        "for n in {1..7}; do N=$n qyard submit --array 1-2 true; done; qyard submit --after 1 true; qyard daemon stop",
+    );
     yard.edit_store(
         "UPDATE jobs SET state = 'nonsense' WHERE id = 1;
          DELETE FROM spans WHERE job = 2;
@@ -72,18 +72,13 @@ fn damaged_records_are_set_aside_and_the_rest_runs() {
 #[test]
 fn a_damaged_page_costs_only_the_jobs_on_it() {
     let yard = Yard::with_cpus(0);
-    yard.ok(
-        "for n in {1..200}; do qyard submit --name job-$n-of-many true; done; qyard daemon stop",
-    );
+    yard.ok("for n in {1..200}; do qyard submit --name job-$n-of-many true; done; qyard daemon stop");
     // This also empties the log into the file.
     yard.edit_store("VACUUM");
     let path = yard.home.join("store/qyard.db");
     let mut file = std::fs::read(&path).unwrap();
     let wanted = b"job-100-of-manytrue";
-    file.chunks_mut(4096)
-        .find(|page| page.windows(wanted.len()).any(|bytes| bytes == wanted))
-        .unwrap()
-        .fill(0xA5);
+    file.chunks_mut(4096).find(|page| page.windows(wanted.len()).any(|bytes| bytes == wanted)).unwrap().fill(0xA5);
     std::fs::write(path, file).unwrap();
 
     yard.serve("qyard serve --cpus 2");
@@ -102,10 +97,7 @@ fn a_damaged_journal_never_makes_a_job_run_again() {
     yard.open_gate();
     until("the shepherd has left", || process_state(shepherd).is_none());
     yard.ok("truncate -s 300 state/shepherds/*.journal; qyard wait 2");
-    assert_eq!(
-        (yard.standing("1").as_str(), yard.read("ran").as_str()),
-        ("failed shepherd_lost", "once")
-    );
+    assert_eq!((yard.standing("1").as_str(), yard.read("ran").as_str()), ("failed shepherd_lost", "once"));
 }
 
 #[test]

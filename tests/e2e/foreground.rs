@@ -10,10 +10,7 @@ use crate::yard::{GATED, Yard, kill, signal};
 fn run_has_the_jobs_streams_and_exit_status() {
     let yard = Yard::new();
     let output = yard.run("echo in | qyard run -c 'cat; echo err >&2; exit 42'");
-    assert_eq!(
-        (output.status.code(), &output.stdout[..], &output.stderr[..]),
-        (Some(42), &b"in\n"[..], &b"err\n"[..])
-    );
+    assert_eq!((output.status.code(), &output.stdout[..], &output.stderr[..]), (Some(42), &b"in\n"[..], &b"err\n"[..]));
     yard.says("qyard run -c 'kill -SEGV $$'", 139, "SIGSEGV");
     yard.says("qyard run --time 50ms sleep 1000", 143, "time limit");
     assert_eq!(yard.ok("qyard run --array 1-3 printenv QYARD_TASK_ID"), "1\n2\n3");
@@ -22,8 +19,7 @@ fn run_has_the_jobs_streams_and_exit_status() {
 #[test]
 fn an_interrupt_cancels_the_job() {
     let yard = Yard::new();
-    let mut run =
-        yard.shell(&format!("exec qyard run {GATED}")).stderr(Stdio::null()).spawn().unwrap();
+    let mut run = yard.shell(&format!("exec qyard run {GATED}")).stderr(Stdio::null()).spawn().unwrap();
     crate::yard::until("it is submitted", || yard.run("qyard show 1").status.success());
     signal(run.id(), Signal::INT);
     assert_eq!(run.wait().unwrap().code(), Some(130));
@@ -40,8 +36,7 @@ fn a_reader_that_leaves_ends_the_job() {
 #[test]
 fn a_job_whose_input_died_with_its_command_does_not_hang() {
     let yard = Yard::new();
-    let mut run =
-        yard.shell("TMPDIR=$PWD exec qyard run --hold cat").stdin(Stdio::piped()).spawn().unwrap();
+    let mut run = yard.shell("TMPDIR=$PWD exec qyard run --hold cat").stdin(Stdio::piped()).spawn().unwrap();
     crate::yard::until("it is submitted", || yard.run("qyard show 1").status.success());
     kill(run.id());
     run.wait().unwrap();
@@ -52,14 +47,8 @@ fn a_job_whose_input_died_with_its_command_does_not_hang() {
 fn on_terminal(yard: &Yard, script: &str, keys: &str) -> String {
     let PseudoTerminal { mut master, slave, .. } = PseudoTerminal::open().unwrap();
     let stream = || slave.try_clone().unwrap();
-    let mut child = yard
-        .shell(script)
-        .env("TERM", "xterm")
-        .stdin(stream())
-        .stdout(stream())
-        .stderr(stream())
-        .spawn()
-        .unwrap();
+    let mut child =
+        yard.shell(script).env("TERM", "xterm").stdin(stream()).stdout(stream()).stderr(stream()).spawn().unwrap();
     drop(slave);
     master.write_all(keys.as_bytes()).unwrap();
     let mut shown = Vec::new();

@@ -7,10 +7,7 @@ use crate::yard::{Yard, kill};
 fn the_two_streams_are_kept_apart_and_never_mix_between_jobs() {
     let yard = Yard::with_cpus(1);
     yard.ok("qyard submit true; qyard submit -c 'echo out; echo err >&2'; qyard submit true; qyard wait --all");
-    assert_eq!(
-        yard.ok("qyard logs 1; qyard logs 2; qyard logs 2 --stderr; qyard logs 3; qyard logs 3 -e"),
-        "out\nerr"
-    );
+    assert_eq!(yard.ok("qyard logs 1; qyard logs 2; qyard logs 2 --stderr; qyard logs 3; qyard logs 3 -e"), "out\nerr");
     yard.says("qyard logs 2", 0, "qyard logs 2 --stderr");
     assert_eq!(yard.json("qyard logs 2 --json")["text"], "out\n");
 }
@@ -19,18 +16,10 @@ fn the_two_streams_are_kept_apart_and_never_mix_between_jobs() {
 fn named_files_get_their_placeholders_and_folders() {
     let yard = Yard::with_cpus(2);
     let print = "-c 'echo out$QYARD_TASK_ID; echo err >&2'";
-    yard.ok(&format!(
-        "qyard submit --array 3-4 --name ../x -o 'a/b/{{name}}-{{id}}-{{task}}' -e errors {print}"
-    ));
+    yard.ok(&format!("qyard submit --array 3-4 --name ../x -o 'a/b/{{name}}-{{id}}-{{task}}' -e errors {print}"));
     yard.ok(&format!("echo stale > both; qyard submit -o both -e both {print}; qyard wait --all"));
-    assert_eq!(
-        [yard.read("a/b/.._x-1-4"), yard.read("errors"), yard.read("both")],
-        ["out4", "err\nerr", "out\nerr"]
-    );
-    assert_eq!(
-        yard.ok("qyard logs 1; qyard logs 1 --stderr; qyard logs 2"),
-        "out3\nout4\nerr\nerr\nout\nerr"
-    );
+    assert_eq!([yard.read("a/b/.._x-1-4"), yard.read("errors"), yard.read("both")], ["out4", "err\nerr", "out\nerr"]);
+    assert_eq!(yard.ok("qyard logs 1; qyard logs 1 --stderr; qyard logs 2"), "out3\nout4\nerr\nerr\nout\nerr");
     yard.ok("qyard retry 2 --succeeded; qyard wait 2");
     assert_eq!(yard.read("both"), "out\nerr\nout\nerr");
 }
@@ -62,8 +51,7 @@ fn following_an_array_prints_every_task_once_in_order() {
 fn a_closed_pipe_ends_a_command_quietly() {
     let yard = Yard::with_cpus(1);
     yard.ok("qyard run seq 200000 > /dev/null");
-    for command in ["logs 1", "list", "list --json", "show 1", "show 1 --json", "daemon status", ""]
-    {
+    for command in ["logs 1", "list", "list --json", "show 1", "show 1 --json", "daemon status", ""] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         let output = yard.shell(&format!("qyard {command}")).stdout(writer).output().unwrap();
@@ -78,9 +66,7 @@ fn gigabytes_of_output_do_not_swell_the_daemon() {
     yard.ok("qyard submit -c 'head -c 50M /dev/zero; truncate -s 2G /dev/stdout; echo end'; qyard wait 1");
     assert_eq!(yard.ok("qyard logs 1 | wc -c"), ((2u64 << 30) + 4).to_string());
     assert_eq!(yard.output_of("qyard submit echo next"), "next");
-    let peak_kib: u64 = yard
-        .ok(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", yard.daemon_pid()))
-        .parse()
-        .unwrap();
+    let peak_kib: u64 =
+        yard.ok(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", yard.daemon_pid())).parse().unwrap();
     assert!(peak_kib < 64 << 10, "{peak_kib} KiB");
 }

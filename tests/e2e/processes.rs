@@ -3,11 +3,13 @@ use std::process::Command;
 use crate::yard::{Yard, kill, process_state};
 
 /// Orphaned, in its own session, deaf to TERM and with no environment.
-const STRAY: &str =
-    r#"( setsid env -i sh -c 'trap "" TERM HUP; echo $$ > stray; while :; do sleep 1; done' & )"#;
+const STRAY: &str = r#"( setsid env -i sh -c 'trap "" TERM HUP; echo $$ > stray; while :; do sleep 1; done' & )"#;
 
 fn submit_with_stray(yard: &Yard, options: &str, then: &str) -> u32 {
-    yard.write("job.sh", format!("echo $PPID > shepherd\n{STRAY}\nuntil [ -s stray ]; do sleep 0.01; done\necho so far\n{then}\n"));
+    yard.write(
+        "job.sh",
+        format!("echo $PPID > shepherd\n{STRAY}\nuntil [ -s stray ]; do sleep 0.01; done\necho so far\n{then}\n"),
+    );
     yard.ok(&format!("qyard submit {options} job.sh"));
     yard.pid_in("stray")
 }
@@ -71,11 +73,7 @@ fn usage_counts_every_process() {
     let hog = "dd if=/dev/zero bs=40M count=1 2>/dev/null | (head -c1 > /dev/null; sleep 1)";
     yard.ok(&format!("qyard submit -c 'for n in 1 2 3; do {hog} & done; until [ $(cut -d\" \" -f14 /proc/$$/stat) -ge 5 ]; do for n in {{1..9999}}; do :; done; done; wait'"));
     let job = yard.finish("1");
-    assert!(
-        job["peak_memory_bytes"].as_u64() > Some(100 << 20)
-            && job["cpu_seconds"].as_f64() >= Some(0.04),
-        "{job}"
-    );
+    assert!(job["peak_memory_bytes"].as_u64() > Some(100 << 20) && job["cpu_seconds"].as_f64() >= Some(0.04), "{job}");
     let shown = yard.ok("qyard show 1");
     assert!(shown.contains("cpu time") && shown.contains("peak memory"));
 }

@@ -57,19 +57,13 @@ fn a_script_without_directives_runs_in_place_however_it_was_saved() {
 #[test]
 fn a_copied_script_runs_however_it_was_saved() {
     let yard = Yard::new();
-    for content in as_saved("#!/usr/bin/env bash\n#QYARD --name saved\necho \"$QYARD_JOB_NAME|\"\n")
-    {
+    for content in as_saved("#!/usr/bin/env bash\n#QYARD --name saved\necho \"$QYARD_JOB_NAME|\"\n") {
         yard.write("job.sh", content);
         assert_eq!(yard.output_of("qyard submit job.sh"), "saved|");
         assert_eq!(yard.output_of("qyard submit < job.sh"), "saved|");
     }
     assert_eq!(yard.output_of("qyard submit <(echo 'echo piped')"), "piped");
-    assert_eq!(
-        yard.output_of(
-            "printf '#!/usr/bin/awk -f\\nBEGIN { print ARGV[1] }' | qyard submit - word"
-        ),
-        "word"
-    );
+    assert_eq!(yard.output_of("printf '#!/usr/bin/awk -f\\nBEGIN { print ARGV[1] }' | qyard submit - word"), "word");
 }
 
 #[test]
@@ -78,9 +72,7 @@ fn lines_become_tasks_however_the_file_was_saved() {
     for content in as_saved("a b\n\n  \n$(c)\n") {
         yard.write("lines", content);
         assert_eq!(
-            yard.output_of(
-                "qyard submit --each-line lines -c 'echo \"$QYARD_TASK_ID:$QYARD_LINE|\"'"
-            ),
+            yard.output_of("qyard submit --each-line lines -c 'echo \"$QYARD_TASK_ID:$QYARD_LINE|\"'"),
             "1:a b|\n2:$(c)|"
         );
     }

@@ -11,18 +11,12 @@ fn a_first_job_needs_no_set_up() {
     assert_eq!(yard.ok("qyard submit echo hello"), "1");
     assert_eq!(yard.ok("qyard wait last; qyard logs last"), "hello");
     let job = yard.show("1");
-    for (key, value) in [
-        ("id", json!("1")),
-        ("name", json!("echo")),
-        ("queue", json!("batch")),
-        ("state", json!("succeeded")),
-    ] {
+    for (key, value) in
+        [("id", json!("1")), ("name", json!("echo")), ("queue", json!("batch")), ("state", json!("succeeded"))]
+    {
         assert_eq!(job[key], value);
     }
-    assert_eq!(
-        (&job["exit_code"], &job["signal"], &job["reason"]),
-        (&json!(0), &json!(null), &json!(null))
-    );
+    assert_eq!((&job["exit_code"], &job["signal"], &job["reason"]), (&json!(0), &json!(null), &json!(null)));
     let times = ["submitted_at", "started_at", "ended_at"]
         .map(|key| job[key].as_str().unwrap().parse::<jiff::Timestamp>().unwrap());
     assert!(times.is_sorted() && job["user"].is_string() && job["host"].is_string());
@@ -35,8 +29,7 @@ fn a_first_job_needs_no_set_up() {
 #[test]
 fn arguments_pass_through_no_shell() {
     let yard = Yard::new();
-    let output =
-        yard.output_of(r#"qyard submit printf '[%s]' 'a b' '' '$HOME' '*' -- --hold '{id}' ';'"#);
+    let output = yard.output_of(r#"qyard submit printf '[%s]' 'a b' '' '$HOME' '*' -- --hold '{id}' ';'"#);
     assert_eq!(output, "[a b][][$HOME][*][--][--hold][{id}][;]");
     assert_eq!(yard.output_of("qyard submit -c 'echo $1 | tr a-z A-Z' loud"), "LOUD");
 }
@@ -57,8 +50,7 @@ fn a_job_has_the_submitters_folder_umask_and_environment() {
     let yard = Yard::new();
     yard.ok("ONLY_IN_DAEMON=1 qyard list; mkdir sub");
     let report = "-c 'pwd; umask; echo $A $B ${ONLY_IN_DAEMON-none} $QYARD_JOB_ID $QYARD_CPUS $QYARD_QUEUE; cat'";
-    let output =
-        yard.output_of(&format!("umask 027; A=1 B=2 qyard submit --env B=3 --chdir sub {report}"));
+    let output = yard.output_of(&format!("umask 027; A=1 B=2 qyard submit --env B=3 --chdir sub {report}"));
     assert_eq!(output, format!("{}\n0027\n1 3 none 1 1 batch", yard.path("sub").display()));
 }
 
@@ -67,10 +59,7 @@ fn a_job_inherits_no_descriptor_and_no_ignored_signal() {
     let yard = Yard::new();
     yard.ok("trap '' INT HUP; ulimit -Sn 500; qyard list 7</dev/null");
     assert_eq!(yard.output_of("qyard submit ls /proc/self/fd"), "0\n1\n2\n3");
-    assert_eq!(
-        yard.output_of("qyard submit grep -cE 'Sig(Blk|Ign):.0{16}' /proc/self/status"),
-        "2"
-    );
+    assert_eq!(yard.output_of("qyard submit grep -cE 'Sig(Blk|Ign):.0{16}' /proc/self/status"), "2");
     assert_eq!(yard.output_of("qyard submit -c 'ulimit -Sn'"), "500");
 }
 
@@ -78,10 +67,7 @@ fn a_job_inherits_no_descriptor_and_no_ignored_signal() {
 fn a_nested_job_gets_none_of_its_parents_variables() {
     let yard = Yard::with_cpus(2);
     yard.write("lines", "one\n");
-    yard.write(
-        "inner.sh",
-        "echo $QYARD_JOB_ID ${QYARD_TASK_ID-none} ${QYARD_LINE-none} $QYARD_CPUS",
-    );
+    yard.write("inner.sh", "echo $QYARD_JOB_ID ${QYARD_TASK_ID-none} ${QYARD_LINE-none} $QYARD_CPUS");
     yard.ok("qyard submit --cpus 2 --each-line lines qyard submit inner.sh; qyard wait --all");
     assert_eq!(yard.ok("qyard logs 2"), "2 none none 1");
 }
@@ -89,7 +75,9 @@ fn a_nested_job_gets_none_of_its_parents_variables() {
 #[test]
 fn what_cannot_run_is_refused_at_once() {
     let yard = Yard::with_cpus(2);
-    yard.ok("cp /bin/true binary; chmod -x binary; echo '#!/no/such' > bad.sh; echo 'import os' > bare.py; mkdir folder");
+    yard.ok(
+        "cp /bin/true binary; chmod -x binary; echo '#!/no/such' > bad.sh; echo 'import os' > bare.py; mkdir folder",
+    );
     for (arguments, status, words) in [
         ("no-such-program", 1, "no program no-such-program"),
         ("./missing.sh", 1, "./missing.sh"),
@@ -121,16 +109,9 @@ fn an_unreadable_script_is_refused() {
     let yard = Yard::new();
     yard.ok("echo '#!/bin/sh' > secret.sh; chmod 100 secret.sh");
     // Root reads everything, unless it gives that up.
-    let as_user = if rustix::process::geteuid().is_root() {
-        "setpriv --bounding-set=-dac_override,-dac_read_search"
-    } else {
-        ""
-    };
-    yard.says(
-        &format!("{as_user} qyard submit secret.sh"),
-        1,
-        "cannot read secret.sh: Permission denied",
-    );
+    let as_user =
+        if rustix::process::geteuid().is_root() { "setpriv --bounding-set=-dac_override,-dac_read_search" } else { "" };
+    yard.says(&format!("{as_user} qyard submit secret.sh"), 1, "cannot read secret.sh: Permission denied");
 }
 
 #[test]
@@ -150,12 +131,8 @@ fn limits_are_refused_by_name() {
 
 fn post(yard: &Yard, body: &str) -> UnixStream {
     let mut stream = UnixStream::connect(yard.home.join("run/daemon.sock")).unwrap();
-    write!(
-        stream,
-        "POST /v1/jobs HTTP/1.1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
-        body.len()
-    )
-    .unwrap();
+    write!(stream, "POST /v1/jobs HTTP/1.1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+        .unwrap();
     stream
 }
 
@@ -183,14 +160,8 @@ fn the_api_refuses_what_it_does_not_understand() {
         (r#"{"command": ["true"], "options": {"folder": "/", "magic": 1}}"#, "unknown field"),
         (r#"{"command": [], "options": {"folder": "/"}}"#, "no command"),
         (r#"{"command": ["a\u0000"], "options": {"folder": "/"}}"#, "NUL"),
-        (
-            r#"{"command": ["sh"], "script": "", "script_at": 5, "options": {"folder": "/"}}"#,
-            "script_at",
-        ),
-        (
-            r#"{"command": ["true"], "options": {"folder": "/", "time_limit_seconds": -1}}"#,
-            "time limit",
-        ),
+        (r#"{"command": ["sh"], "script": "", "script_at": 5, "options": {"folder": "/"}}"#, "script_at"),
+        (r#"{"command": ["true"], "options": {"folder": "/", "time_limit_seconds": -1}}"#, "time limit"),
     ] {
         let answer = answer(post(&yard, body));
         assert!(answer.starts_with("HTTP/1.1 400") && answer.contains(words), "{answer}");

@@ -64,10 +64,7 @@ impl Yard {
 
     pub(crate) fn serve(&self, line: &str) {
         let mut command = self.shell(&format!("exec env {line}"));
-        self.served
-            .lock()
-            .unwrap()
-            .push(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+        self.served.lock().unwrap().push(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
         until("the daemon answers", || self.run("qyard daemon status").status.success());
     }
 
@@ -76,17 +73,11 @@ impl Yard {
     }
 
     pub(crate) fn shell(&self, script: &str) -> Command {
-        let path = format!(
-            "{}:/usr/local/bin:/usr/bin:/bin:/usr/sbin",
-            Path::new(&program()).parent().unwrap().display()
-        );
+        let path =
+            format!("{}:/usr/local/bin:/usr/bin:/bin:/usr/sbin", Path::new(&program()).parent().unwrap().display());
         let mut command = Command::new("bash");
         command.args(["-e", "-c", script]).current_dir(self.path("")).stdin(Stdio::null());
-        command
-            .env_clear()
-            .env("PATH", path)
-            .env("QYARD_HOME", &self.home)
-            .env("HOME", self.path(""));
+        command.env_clear().env("PATH", path).env("QYARD_HOME", &self.home).env("HOME", self.path(""));
         command
     }
 
@@ -98,12 +89,7 @@ impl Yard {
     #[track_caller]
     pub(crate) fn ok(&self, script: &str) -> String {
         let output = self.run(script);
-        assert!(
-            output.status.success(),
-            "`{script}` gave {}: {}",
-            output.status,
-            text(&output.stderr)
-        );
+        assert!(output.status.success(), "`{script}` gave {}: {}", output.status, text(&output.stderr));
         text(&output.stdout)
     }
 
@@ -132,11 +118,7 @@ impl Yard {
     #[track_caller]
     pub(crate) fn standing(&self, id: &str) -> String {
         let job = self.show(id);
-        [&job["state"], &job["reason"]]
-            .iter()
-            .filter_map(|word| word.as_str())
-            .collect::<Vec<_>>()
-            .join(" ")
+        [&job["state"], &job["reason"]].iter().filter_map(|word| word.as_str()).collect::<Vec<_>>().join(" ")
     }
 
     #[track_caller]
@@ -181,21 +163,14 @@ impl Yard {
 
     /// Only while no daemon runs.
     pub(crate) fn edit_store(&self, sql: &str) {
-        rusqlite::Connection::open(self.home.join("store/qyard.db"))
-            .unwrap()
-            .execute_batch(sql)
-            .unwrap();
+        rusqlite::Connection::open(self.home.join("store/qyard.db")).unwrap().execute_batch(sql).unwrap();
     }
 
     /// A library for `LD_PRELOAD`; see `disk.c`.
     pub(crate) fn faulty_disk(&self) -> String {
         self.write("disk.c", include_str!("disk.c"));
         self.ok("cc -shared -fPIC -o disk.so disk.c");
-        format!(
-            "LD_PRELOAD={} DISK_CONTROLS={}",
-            self.path("disk.so").display(),
-            self.path("").display()
-        )
+        format!("LD_PRELOAD={} DISK_CONTROLS={}", self.path("disk.so").display(), self.path("").display())
     }
 }
 

@@ -15,12 +15,7 @@ pub struct Body<'a> {
     has_more_chunks: bool,
 }
 
-pub(crate) fn exchange<'a>(
-    stream: &'a mut Stream,
-    method: &str,
-    target: &str,
-    body: &[u8],
-) -> Result<(u16, Body<'a>)> {
+pub(crate) fn exchange<'a>(stream: &'a mut Stream, method: &str, target: &str, body: &[u8]) -> Result<(u16, Body<'a>)> {
     let head = format!(
         "{method} {target} HTTP/1.1\r\nhost: qyard\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
         body.len()
@@ -35,13 +30,9 @@ pub(crate) fn exchange<'a>(
     let mut headers = [httparse::EMPTY_HEADER; 32];
     let mut response = httparse::Response::new(&mut headers);
     response.parse(&head).map_err(|error| Error::Garbled(error.to_string()))?;
-    let length =
-        response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
+    let length = response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
     let length = length.and_then(|header| str::from_utf8(header.value).ok()?.parse().ok());
-    Ok((
-        response.code.unwrap_or(0),
-        Body { stream, unread: length.unwrap_or(0), has_more_chunks: length.is_none() },
-    ))
+    Ok((response.code.unwrap_or(0), Body { stream, unread: length.unwrap_or(0), has_more_chunks: length.is_none() }))
 }
 
 fn read_line(stream: &mut Stream, out: &mut Vec<u8>) -> io::Result<()> {
@@ -59,9 +50,7 @@ impl Body<'_> {
         while line.trim_ascii().is_empty() {
             read_line(self.stream, &mut line)?;
         }
-        let Ok(httparse::Status::Complete((_, size))) =
-            httparse::parse_chunk_size(line.trim_ascii_start())
-        else {
+        let Ok(httparse::Status::Complete((_, size))) = httparse::parse_chunk_size(line.trim_ascii_start()) else {
             return Err(io::ErrorKind::InvalidData.into());
         };
         (self.unread, self.has_more_chunks) = (size, size > 0);

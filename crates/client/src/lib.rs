@@ -9,8 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use qyard_model::api::{
-    Control, ControlResult, JobDetail, Listing, OutputQuery, Progress, Prune, Pruned, Selection,
-    Status, Submission, Submitted, TaskQuery, TaskRow,
+    Control, ControlResult, JobDetail, Listing, OutputQuery, Progress, Prune, Pruned, Selection, Status, Submission,
+    Submitted, TaskQuery, TaskRow,
 };
 use qyard_model::{JobId, Refusal, Target};
 use serde::Serialize;
@@ -106,11 +106,7 @@ impl Client {
     }
 
     /// Returns when all the jobs have ended.
-    pub fn wait(
-        &mut self,
-        jobs: &Selection,
-        mut on_progress: impl FnMut(&Progress),
-    ) -> Result<Progress> {
+    pub fn wait(&mut self, jobs: &Selection, mut on_progress: impl FnMut(&Progress)) -> Result<Progress> {
         let (mut lines, mut last) = (self.lines("/v1/wait", jobs)?, Progress::default());
         while let Some(line) = lines.next_line()? {
             last = serde_json::from_str(line)?;
@@ -131,25 +127,17 @@ impl Client {
     }
 
     fn lines(&mut self, path: &str, body: &impl Serialize) -> Result<Lines<'_>> {
-        Ok(Lines {
-            body: BufReader::with_capacity(64 << 10, self.post(path, body)?),
-            line: String::new(),
-        })
+        Ok(Lines { body: BufReader::with_capacity(64 << 10, self.post(path, body)?), line: String::new() })
     }
 
     fn get(&mut self, path: &str, query: &impl Serialize) -> Result<Body<'_>> {
-        let query = serde_urlencoded::to_string(query)
-            .map_err(|error| Error::Garbled(error.to_string()))?;
+        let query = serde_urlencoded::to_string(query).map_err(|error| Error::Garbled(error.to_string()))?;
         self.exchange("GET", &format!("{path}?{query}"), &[])
     }
 
     fn post(&mut self, path: &str, body: &impl Serialize) -> Result<Body<'_>> {
         let body = serde_json::to_vec(body)?;
-        qyard_model::limits::check_size(
-            "the request",
-            body.len(),
-            qyard_model::limits::REQUEST_BYTES,
-        )?;
+        qyard_model::limits::check_size("the request", body.len(), qyard_model::limits::REQUEST_BYTES)?;
         self.exchange("POST", path, &body)
     }
 

@@ -50,18 +50,10 @@ impl Core {
             self.effects.push(Effect::Answer(ticket, result));
             return Ok(());
         }
-        self.carry_out(
-            now,
-            Parked { ticket, command, scopes, result: ControlResult::default() },
-            history,
-        )
+        self.carry_out(now, Parked { ticket, command, scopes, result: ControlResult::default() }, history)
     }
 
-    pub(crate) fn resume_parked(
-        &mut self,
-        now: Time,
-        history: &dyn History,
-    ) -> Result<(), Refusal> {
+    pub(crate) fn resume_parked(&mut self, now: Time, history: &dyn History) -> Result<(), Refusal> {
         for parked in std::mem::take(&mut self.parked) {
             for scope in &parked.scopes {
                 if let Some(entry) = self.jobs.get_mut(&scope.job) {
@@ -74,12 +66,7 @@ impl Core {
         Ok(())
     }
 
-    fn carry_out(
-        &mut self,
-        now: Time,
-        mut work: Parked,
-        history: &dyn History,
-    ) -> Result<(), Refusal> {
+    fn carry_out(&mut self, now: Time, mut work: Parked, history: &dyn History) -> Result<(), Refusal> {
         // Latest first: dependents are cancelled before the end of their job can settle them.
         for scope in std::mem::take(&mut work.scopes).into_iter().rev() {
             if !matches!(work.command, Command::Release) && self.take_back(&scope) {
@@ -110,9 +97,11 @@ impl Core {
     fn take_back(&mut self, scope: &Scope) -> bool {
         let spans = scope.tasks.iter().flat_map(|tasks| self.spans_within(scope.job, *tasks));
         let holders: Vec<_> = spans
-            .filter_map(|(span, _)| {
-                if let Place::Granted(booking) = span.place { Some(booking.shepherd) } else { None }
-            })
+            .filter_map(
+                |(span, _)| {
+                    if let Place::Granted(booking) = span.place { Some(booking.shepherd) } else { None }
+                },
+            )
             .collect();
         if holders.is_empty() {
             return false;
@@ -124,13 +113,7 @@ impl Core {
     }
 
     /// Says whether the command found anything to apply to.
-    fn apply(
-        &mut self,
-        now: Time,
-        command: &Command,
-        scope: &Scope,
-        history: &dyn History,
-    ) -> Result<bool, Refusal> {
+    fn apply(&mut self, now: Time, command: &Command, scope: &Scope, history: &dyn History) -> Result<bool, Refusal> {
         let job = scope.job;
         if self.jobs.get(&job).is_none_or(|entry| entry.job.state.is_final()) {
             return Ok(false);
@@ -147,8 +130,7 @@ impl Core {
         let mut applied = false;
         for &tasks in &scope.tasks {
             let paused = scope.is_whole() && self.pause(command, job);
-            let ended = matches!(command, Command::Cancel)
-                && self.end_unstarted(now, job, tasks, Reason::Cancelled);
+            let ended = matches!(command, Command::Cancel) && self.end_unstarted(now, job, tasks, Reason::Cancelled);
             if self.move_spans(command, job, tasks) | paused | ended {
                 self.note(now, job, kind, Some(tasks).filter(|_| !scope.is_whole()));
                 applied = true;
@@ -193,9 +175,7 @@ impl Core {
         let id = scope.job;
         let job = &self.jobs[&id].job;
         if !scope.is_whole() {
-            return Err(Refusal::invalid(format!(
-                "tasks cannot be modified one by one; modify job {id} as a whole"
-            )));
+            return Err(Refusal::invalid(format!("tasks cannot be modified one by one; modify job {id} as a whole")));
         }
         if change.options.affects_launch() && job.tally.queued + job.tally.held == 0 {
             return Err(Refusal::conflict(format!(
@@ -203,19 +183,14 @@ impl Core {
             )));
         }
         if change.options.at_once.is_some() && job.tally.total() == 1 {
-            return Err(Refusal::invalid(format!(
-                "job {id} has one task, so there is no limit on tasks at once"
-            )));
+            return Err(Refusal::invalid(format!("job {id} has one task, so there is no limit on tasks at once")));
         }
         let settings = change.options.settings(job.settings)?;
         if change.options.cpus.is_some() {
             self.check_fits(&settings)?;
         }
-        let verdicts = change
-            .dependencies
-            .as_ref()
-            .map(|dependencies| self.judge(id, dependencies, history))
-            .transpose()?;
+        let verdicts =
+            change.dependencies.as_ref().map(|dependencies| self.judge(id, dependencies, history)).transpose()?;
 
         self.undefer(id);
         self.entry_mut(id).job.settings = settings;
@@ -258,9 +233,7 @@ impl Core {
             Command::Modify(_) => ("modify", "unfinished"),
         };
         if !scope.is_whole() {
-            return Ok(Refusal::conflict(format!(
-                "cannot {verb} those tasks of job {id}: none is {fitting}"
-            )));
+            return Ok(Refusal::conflict(format!("cannot {verb} those tasks of job {id}: none is {fitting}")));
         }
         let standing = match state {
             State::Succeeded | State::Failed => format!("it has {state}"),

@@ -66,9 +66,8 @@ impl Unmet {
 
     fn decide(&mut self, (low, high): (Dependency, Dependency), succeeded: bool) {
         let waiting = self.by_target.range((low, JobId::MIN)..=(high, JobId::MAX));
-        self.decided.extend(waiting.map(|(dependency, job)| {
-            (*job, *dependency, dependency.condition.is_met_by(succeeded))
-        }));
+        self.decided
+            .extend(waiting.map(|(dependency, job)| (*job, *dependency, dependency.condition.is_met_by(succeeded))));
     }
 }
 
@@ -81,10 +80,7 @@ impl Core {
         history: &dyn History,
     ) -> Result<Vec<(Dependency, Verdict)>, Refusal> {
         if dependencies.len() > limits::DEPENDENCIES {
-            return Err(Refusal::invalid(format!(
-                "dependencies are over the limit of {}",
-                limits::DEPENDENCIES
-            )));
+            return Err(Refusal::invalid(format!("dependencies are over the limit of {}", limits::DEPENDENCIES)));
         }
         let judge_one = |dependency: &Dependency| {
             if dependency.on >= job {
@@ -111,10 +107,7 @@ impl Core {
             }
             (Some(task), _) => match self.untaken_ending(on, task) {
                 Some(state) => Some(state),
-                None => history
-                    .endings(on, task, &State::FINAL)?
-                    .first()
-                    .map(|ending| ending.outcome.state()),
+                None => history.endings(on, task, &State::FINAL)?.first().map(|ending| ending.outcome.state()),
             },
         };
         Ok(match state {

@@ -31,10 +31,7 @@ impl Core {
         let mut cpus = 0;
         for (id, lane) in self.lanes.iter() {
             assert_eq!(lane.tasks, lane_tasks.remove(&id).unwrap_or(0), "tasks of {id:?}");
-            assert!(
-                lane.tasks <= qyard_model::shepherd::WINDOW,
-                "{id:?} holds more than its journal can"
-            );
+            assert!(lane.tasks <= qyard_model::shepherd::WINDOW, "{id:?} holds more than its journal can");
             cpus += if lane.tasks > 0 { lane.cpus } else { 0 };
         }
         assert!(lane_tasks.is_empty(), "tasks are granted to no lane");

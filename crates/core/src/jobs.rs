@@ -1,13 +1,10 @@
 //! A job's way in and out: admission, its state as a whole, and its end.
 
 use qyard_model::api::EventKind;
-use qyard_model::ledger::{
-    Change, Dependency, EndedFrom, Ending, History, Job, Payload, Place, Span,
-};
+use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Job, Payload, Place, Span};
 use qyard_model::units::counted;
 use qyard_model::{
-    Indices, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings, State, Tally, Tasks, Time,
-    UserId,
+    Indices, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings, State, Tally, Tasks, Time, UserId,
 };
 
 use crate::Core;
@@ -35,12 +32,7 @@ pub(crate) struct Entry {
 }
 
 impl Core {
-    pub fn submit(
-        &mut self,
-        now: Time,
-        new: NewJob,
-        history: &dyn History,
-    ) -> Result<JobId, Refusal> {
+    pub fn submit(&mut self, now: Time, new: NewJob, history: &dyn History) -> Result<JobId, Refusal> {
         self.check_fits(&new.settings)?;
         let id = JobId(self.last_job + 1);
         let verdicts = self.judge(id, &new.dependencies, history)?;
@@ -60,8 +52,7 @@ impl Core {
             ended_at: None,
             outcome: None,
         };
-        let tasks =
-            Tasks { first: 0, last: new.payload.spec.array.as_ref().map_or(1, Indices::count) - 1 };
+        let tasks = Tasks { first: 0, last: new.payload.spec.array.as_ref().map_or(1, Indices::count) - 1 };
         self.changes.push(Change::Submitted(Box::new(job.clone()), Box::new(new.payload)));
         self.admit(now, job);
         let place = if new.hold { Place::Held } else { Place::Queued };
@@ -96,17 +87,12 @@ impl Core {
             return Ok(());
         }
         let (asked, cpus) = (counted(settings.cpus, "CPU"), self.capacity.cpus);
-        Err(Refusal::invalid(format!(
-            "the job asks for {asked} and this host has {cpus}; use --cpus {cpus} or fewer"
-        )))
+        Err(Refusal::invalid(format!("the job asks for {asked} and this host has {cpus}; use --cpus {cpus} or fewer")))
     }
 
     pub(crate) fn admit(&mut self, now: Time, job: Job) {
         let (id, latest_end) = (job.id, job.submitted_at);
-        self.jobs.insert(
-            id,
-            Box::new(Entry { job, deferred: false, parked: 0, listing: None, latest_end }),
-        );
+        self.jobs.insert(id, Box::new(Entry { job, deferred: false, parked: 0, listing: None, latest_end }));
         self.defer(now, id);
     }
 
@@ -142,17 +128,9 @@ impl Core {
     }
 
     /// Ends the held and queued tasks among `tasks`, and says whether there were any.
-    pub(crate) fn end_unstarted(
-        &mut self,
-        now: Time,
-        job: JobId,
-        tasks: Tasks,
-        reason: Reason,
-    ) -> bool {
-        let unstarted: Vec<_> = self
-            .spans_within(job, tasks)
-            .filter(|(span, _)| span.place.booking().is_none())
-            .collect();
+    pub(crate) fn end_unstarted(&mut self, now: Time, job: JobId, tasks: Tasks, reason: Reason) -> bool {
+        let unstarted: Vec<_> =
+            self.spans_within(job, tasks).filter(|(span, _)| span.place.booking().is_none()).collect();
         for (span, part) in &unstarted {
             let span = self.take_tasks(span.key(), *part);
             self.end(span, Outcome::without_exit(reason), None, now);
@@ -161,13 +139,7 @@ impl Core {
     }
 
     /// Records the end of tasks that were just taken, or queues their next attempt.
-    pub(crate) fn end(
-        &mut self,
-        span: Span,
-        outcome: Outcome,
-        run: Option<(Time, Run)>,
-        ended_at: Time,
-    ) {
+    pub(crate) fn end(&mut self, span: Span, outcome: Outcome, run: Option<(Time, Run)>, ended_at: Time) {
         let (from, since) = match span.place {
             Place::Held => (EndedFrom::Hold, None),
             Place::Queued => (EndedFrom::Queue, None),
@@ -178,8 +150,7 @@ impl Core {
         *latest_end = ended_at.max(*latest_end);
         let state = outcome.state();
         let is_unwanted = matches!(span.place, Place::Running { cancelling: true, .. });
-        let may_retry =
-            from == EndedFrom::Shepherd && !is_unwanted && span.failures < job.settings.retries;
+        let may_retry = from == EndedFrom::Shepherd && !is_unwanted && span.failures < job.settings.retries;
         let superseded = state == State::Failed && may_retry;
         let started_at = run.map(|(at, _)| at).or(since);
         job.started_at = job.started_at.into_iter().chain(started_at).min();
@@ -242,10 +213,7 @@ impl Core {
 
     /// Whether the job's queued tasks may be granted, leaving aside how many run at once.
     pub(crate) fn is_eligible(&self, entry: &Entry) -> bool {
-        !entry.deferred
-            && !entry.job.paused
-            && entry.parked == 0
-            && !self.dependencies.blocks(entry.job.id)
+        !entry.deferred && !entry.job.paused && entry.parked == 0 && !self.dependencies.blocks(entry.job.id)
     }
 
     /// Derives the job's state and its place among the ready jobs.
@@ -255,8 +223,7 @@ impl Core {
         let Settings { cpus, priority, at_once, .. } = entry.job.settings;
         let is_ready = self.is_eligible(entry)
             && self.first_queued(id).is_some()
-            && at_once
-                .is_none_or(|at_once| self.lanes.holding(id).nth(at_once as usize - 1).is_none());
+            && at_once.is_none_or(|at_once| self.lanes.holding(id).nth(at_once as usize - 1).is_none());
         let listing = is_ready.then_some(Listing { cpus, priority });
 
         let entry = self.entry_mut(id);
@@ -273,19 +240,13 @@ impl Core {
         match job.tally.state() {
             state if state.is_final() => (state, job.outcome.and_then(|outcome| outcome.reason)),
             // Tasks too short to be reported as started are running all the same.
-            State::Queued
-                if job.started_at.is_some() && self.lanes.holding(job.id).next().is_some() =>
-            {
+            State::Queued if job.started_at.is_some() && self.lanes.holding(job.id).next().is_some() => {
                 (State::Running, None)
             }
             State::Queued if job.paused => (State::Suspended, None),
-            State::Queued if self.dependencies.blocks(job.id) => {
-                (State::Waiting, Some(Reason::Dependency))
-            }
+            State::Queued if self.dependencies.blocks(job.id) => (State::Waiting, Some(Reason::Dependency)),
             State::Queued if entry.deferred => (State::Waiting, Some(Reason::StartTime)),
-            State::Queued if self.is_too_large(&job.settings) => {
-                (State::Waiting, Some(Reason::TooLarge))
-            }
+            State::Queued if self.is_too_large(&job.settings) => (State::Waiting, Some(Reason::TooLarge)),
             state => (state, None),
         }
     }

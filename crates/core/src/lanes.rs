@@ -67,9 +67,7 @@ impl Lanes {
     }
 
     pub(crate) fn holding(&self, job: JobId) -> impl Iterator<Item = ShepherdId> {
-        self.holders
-            .range((job, ShepherdId(0))..=(job, ShepherdId(i64::MAX)))
-            .map(|((_, shepherd), _)| *shepherd)
+        self.holders.range((job, ShepherdId(0))..=(job, ShepherdId(i64::MAX))).map(|((_, shepherd), _)| *shepherd)
     }
 
     pub(crate) fn hire(&mut self) -> ShepherdId {
@@ -81,11 +79,7 @@ impl Lanes {
     /// It counts as recalling: what it holds is unknown until it is heard from.
     pub(crate) fn adopt(&mut self, id: ShepherdId) {
         self.last_id = self.last_id.max(id.0);
-        self.lanes.entry(id).or_insert_with(|| Lane {
-            recalling: true,
-            adopted: true,
-            ..Lane::default()
-        });
+        self.lanes.entry(id).or_insert_with(|| Lane { recalling: true, adopted: true, ..Lane::default() });
     }
 
     pub(crate) fn skip_ids_up_to(&mut self, id: ShepherdId) {
@@ -107,9 +101,7 @@ impl Lanes {
         change(lane);
         self.cpus_in_use += booked(lane);
         let is_quick = lane.tasks > 1 || (lane.tasks == 1 && lane.pace.streak > 0);
-        for (set, belongs) in
-            [(&mut self.idle, lane.tasks == 0 && !lane.recalling), (&mut self.quick, is_quick)]
-        {
+        for (set, belongs) in [(&mut self.idle, lane.tasks == 0 && !lane.recalling), (&mut self.quick, is_quick)] {
             if belongs {
                 set.insert(id)
             } else {

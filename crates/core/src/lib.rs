@@ -132,9 +132,7 @@ impl Core {
             }
         }
         for key in std::mem::take(&mut self.dirty_spans) {
-            changes.push(
-                self.spans.get(&key).map_or(Change::SpanGone(key), |span| Change::Span(*span)),
-            );
+            changes.push(self.spans.get(&key).map_or(Change::SpanGone(key), |span| Change::Span(*span)));
         }
         for id in std::mem::take(&mut self.dirty_jobs) {
             let job = &self.jobs[&id].job;

@@ -34,10 +34,6 @@ impl Ready {
 
     /// The next job among those that `capacity` could ever hold.
     pub(crate) fn first(&self, capacity: u32) -> Option<JobId> {
-        self.by_cpus
-            .range(..=capacity)
-            .filter_map(|(_, ranks)| ranks.first())
-            .min()
-            .map(|(_, job)| *job)
+        self.by_cpus.range(..=capacity).filter_map(|(_, ranks)| ranks.first()).min().map(|(_, job)| *job)
     }
 }

@@ -23,13 +23,10 @@ impl Core {
     pub fn report(&mut self, now: Time, shepherd: ShepherdId, report: Report) {
         match report {
             Report::Started { id, at } => {
-                let Some(span @ Span { place: Place::Granted(booking), .. }) =
-                    self.span_of(shepherd, id)
-                else {
+                let Some(span @ Span { place: Place::Granted(booking), .. }) = self.span_of(shepherd, id) else {
                     return;
                 };
-                let place =
-                    Place::Running { booking, since: at, suspended: false, cancelling: false };
+                let place = Place::Running { booking, since: at, suspended: false, cancelling: false };
                 self.move_tasks(span.key(), Tasks::one(id.position), place);
                 self.entry_mut(id.job).job.started_at.get_or_insert(at);
                 self.lanes.watch(shepherd, now);
@@ -39,8 +36,7 @@ impl Core {
                 let Some(span) = self.span_of(shepherd, id) else { return };
                 let span = self.take_tasks(span.key(), Tasks::one(id.position));
                 self.end(span, outcome, Some((started_at, run)), ended_at);
-                self.lanes
-                    .record_task(shepherd, Duration::from_micros(run.wall_micros.unsigned_abs()));
+                self.lanes.record_task(shepherd, Duration::from_micros(run.wall_micros.unsigned_abs()));
                 self.touch(now, id.job);
             }
             Report::Returned => {
@@ -107,12 +103,7 @@ impl Core {
     }
 
     pub(crate) fn spans_held_by(&self, shepherd: ShepherdId) -> Vec<Span> {
-        self.lanes
-            .get(shepherd)
-            .into_iter()
-            .flat_map(|lane| &lane.spans)
-            .map(|key| self.spans[key])
-            .collect()
+        self.lanes.get(shepherd).into_iter().flat_map(|lane| &lane.spans).map(|key| self.spans[key]).collect()
     }
 
     fn span_of(&self, shepherd: ShepherdId, id: AttemptId) -> Option<Span> {

@@ -41,12 +41,10 @@ impl Core {
         let holders = snapshot.spans.iter().filter_map(|span| Some(span.place.booking()?.shepherd));
         holders.chain(journals.iter().copied()).for_each(|shepherd| core.lanes.adopt(shepherd));
 
-        let stored: Vec<_> =
-            snapshot.jobs.iter().map(|job| (job.id, job.state, job.reason)).collect();
+        let stored: Vec<_> = snapshot.jobs.iter().map(|job| (job.id, job.state, job.reason)).collect();
         for mut job in snapshot.jobs {
             // The spans count these in again.
-            (job.tally.held, job.tally.queued, job.tally.running, job.tally.suspended) =
-                (0, 0, 0, 0);
+            (job.tally.held, job.tally.queued, job.tally.running, job.tally.suspended) = (0, 0, 0, 0);
             core.admit(now, job);
         }
         snapshot.spans.into_iter().for_each(|span| core.index_span(span));

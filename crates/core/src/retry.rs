@@ -26,9 +26,7 @@ impl Core {
         let mut scopes = scopes.iter().peekable();
         // In order of id, so that every job is judged after all that it depends on.
         loop {
-            let scope = scopes.next_if(|scope| {
-                dependents.first().is_none_or(|dependent| scope.job <= *dependent)
-            });
+            let scope = scopes.next_if(|scope| dependents.first().is_none_or(|dependent| scope.job <= *dependent));
             let job = match scope {
                 Some(scope) => scope.job,
                 None => match dependents.first() {
@@ -37,20 +35,12 @@ impl Core {
                 },
             };
             let is_dependent = dependents.remove(&job);
-            let asked = scope
-                .map(|scope| reopenings(scope, &retry.states, history))
-                .transpose()?
-                .unwrap_or_default();
+            let asked = scope.map(|scope| reopenings(scope, &retry.states, history)).transpose()?.unwrap_or_default();
             let is_asked = !asked.is_empty();
-            let reopenings =
-                if is_asked || !is_dependent { asked } else { lost_to_dependencies(job, history)? };
+            let reopenings = if is_asked || !is_dependent { asked } else { lost_to_dependencies(job, history)? };
             if reopenings.is_empty() {
                 if let Some(scope) = scope.filter(|scope| scope.named) {
-                    result.refused.push(self.inapplicable(
-                        &Command::Retry(retry.clone()),
-                        scope,
-                        history,
-                    )?);
+                    result.refused.push(self.inapplicable(&Command::Retry(retry.clone()), scope, history)?);
                 }
                 continue;
             }
@@ -58,9 +48,7 @@ impl Core {
             let ignore_dependencies = is_asked && retry.ignore_dependencies;
             let unmet = if ignore_dependencies { Vec::new() } else { history.unmet(job)? };
             let verdicts = self.judge(job, &unmet, history)?;
-            if let Some((dependency, _)) =
-                verdicts.iter().find(|(_, verdict)| *verdict == Verdict::Never)
-            {
+            if let Some((dependency, _)) = verdicts.iter().find(|(_, verdict)| *verdict == Verdict::Never) {
                 result.refused.extend(is_asked.then(|| hopeless(job, *dependency)));
                 continue;
             }
@@ -80,13 +68,7 @@ impl Core {
         }
     }
 
-    fn reopen(
-        &mut self,
-        now: Time,
-        id: JobId,
-        reopenings: &[Reopening],
-        history: &dyn History,
-    ) -> Result<(), Refusal> {
+    fn reopen(&mut self, now: Time, id: JobId, reopenings: &[Reopening], history: &dyn History) -> Result<(), Refusal> {
         if !self.jobs.contains_key(&id) {
             self.admit(now, history.job(id)?.ok_or_else(|| Refusal::no_such_job(id))?);
         }
@@ -95,8 +77,7 @@ impl Core {
             self.changes.push(Change::Reopened(*ending));
             let attempt = ending.attempt + u32::from(ending.from == EndedFrom::Shepherd);
             // A job that was held when its dependency failed comes back held.
-            let is_held = ending.from == EndedFrom::Hold
-                && ending.outcome.reason == Some(Reason::DependencyFailed);
+            let is_held = ending.from == EndedFrom::Hold && ending.outcome.reason == Some(Reason::DependencyFailed);
             let place = if is_held { Place::Held } else { Place::Queued };
             let mut rests = vec![ending.tasks];
             for &tasks in parts {
@@ -108,8 +89,7 @@ impl Core {
             if rests.is_empty() {
                 reopened_whole.insert(ending.tasks);
             }
-            self.changes
-                .extend(rests.into_iter().map(|tasks| Change::Ended(Ending { tasks, ..*ending })));
+            self.changes.extend(rests.into_iter().map(|tasks| Change::Ended(Ending { tasks, ..*ending })));
         }
 
         let tally = self.jobs[&id].job.tally;
@@ -119,22 +99,14 @@ impl Core {
             standing.retain(|ending| !reopened_whole.contains(&ending.tasks));
         }
         let job = &mut self.entry_mut(id).job;
-        job.outcome = standing
-            .iter()
-            .rev()
-            .map(|ending| ending.outcome)
-            .max_by_key(|outcome| severity(*outcome));
+        job.outcome = standing.iter().rev().map(|ending| ending.outcome).max_by_key(|outcome| severity(*outcome));
         job.ended_at = None;
         self.forget_start_of_single(id);
         Ok(())
     }
 }
 
-fn reopenings(
-    scope: &Scope,
-    states: &[State],
-    history: &dyn History,
-) -> Result<Vec<Reopening>, Refusal> {
+fn reopenings(scope: &Scope, states: &[State], history: &dyn History) -> Result<Vec<Reopening>, Refusal> {
     let mut found: Vec<Reopening> = Vec::new();
     for &tasks in &scope.tasks {
         for ending in history.endings(scope.job, tasks, states)? {

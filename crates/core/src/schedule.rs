@@ -63,22 +63,19 @@ impl Core {
 
     fn fill_free_cpus(&mut self, now: Time) {
         while let Some(job) = self.next_job().filter(|job| job.settings.cpus <= self.free_cpus()) {
-            let mut backlogs =
-                self.lanes.quick().into_iter().filter_map(|shepherd| self.backlog(shepherd));
+            let mut backlogs = self.lanes.quick().into_iter().filter_map(|shepherd| self.backlog(shepherd));
             if backlogs.any(|backlog| self.is_overdue(backlog, Some(job))) {
                 return;
             }
             let (id, fingerprint) = (job.id, job.fingerprint);
-            let spare =
-                self.lanes.idle().iter().copied().find(|shepherd| !self.lane(*shepherd).adopted);
+            let spare = self.lanes.idle().iter().copied().find(|shepherd| !self.lane(*shepherd).adopted);
             let shepherd = spare.unwrap_or_else(|| {
                 let shepherd = self.lanes.hire();
                 self.effects.push(Effect::Hire(shepherd));
                 shepherd
             });
             if self.lane(shepherd).pace.fingerprint != fingerprint {
-                self.lanes
-                    .update(shepherd, |lane| lane.pace = Pace { fingerprint, ..Pace::default() });
+                self.lanes.update(shepherd, |lane| lane.pace = Pace { fingerprint, ..Pace::default() });
             }
             self.grant(now, shepherd, id, 1);
         }
@@ -100,11 +97,8 @@ impl Core {
 
     /// How many tasks the lane should hold. It grows with the streak, so a guess is never large.
     fn window(&self, lane: &Lane) -> u32 {
-        let within_horizon =
-            self.horizon.as_micros() / lane.pace.mean.max(Duration::from_micros(1)).as_micros();
-        (within_horizon.min(u128::from(WINDOW)) as u32)
-            .max(2)
-            .min(lane.pace.streak.saturating_mul(4))
+        let within_horizon = self.horizon.as_micros() / lane.pace.mean.max(Duration::from_micros(1)).as_micros();
+        (within_horizon.min(u128::from(WINDOW)) as u32).max(2).min(lane.pace.streak.saturating_mul(4))
     }
 
     fn top_up(&mut self, now: Time) {
@@ -124,8 +118,7 @@ impl Core {
                 && let Some(job) = self.more_of_the_same(shepherd)
             {
                 // The end of an array is dealt out evenly.
-                let (id, left) =
-                    (job.id, self.first_queued(job.id).map_or(1, |span| span.tasks.count()));
+                let (id, left) = (job.id, self.first_queued(job.id).map_or(1, |span| span.tasks.count()));
                 let share = left.div_ceil((lanes.len() - done) as u32);
                 self.grant(now, shepherd, id, room.min(share));
                 if share < left {
@@ -162,11 +155,7 @@ impl Core {
         let count = most.min(span.tasks.count());
         let Job { settings, queue, .. } = self.jobs[&job].job;
         let tasks = Tasks { first: span.tasks.first, last: span.tasks.first + (count - 1) };
-        self.move_tasks(
-            span.key(),
-            tasks,
-            Place::Granted(Booking { shepherd, cpus: settings.cpus }),
-        );
+        self.move_tasks(span.key(), tasks, Place::Granted(Booking { shepherd, cpus: settings.cpus }));
         let first = AttemptId { job, position: tasks.first, attempt: span.attempt };
         self.effects.push(Effect::Grant {
             shepherd,
@@ -180,8 +169,7 @@ impl Core {
     }
 
     fn retire_idle(&mut self, now: Time) {
-        let (mut surplus, fresh): (Vec<_>, Vec<_>) =
-            self.lanes.idle().iter().partition(|id| self.lane(**id).adopted);
+        let (mut surplus, fresh): (Vec<_>, Vec<_>) = self.lanes.idle().iter().partition(|id| self.lane(**id).adopted);
         let is_due = self.retire_at.take_if(|at| *at <= now).is_some();
         if is_due {
             surplus.extend(fresh.iter().skip(1));

@@ -44,11 +44,7 @@ impl Core {
     }
 
     /// The spans that touch `tasks`, each with the part of it that does.
-    pub(crate) fn spans_within(
-        &self,
-        job: JobId,
-        tasks: Tasks,
-    ) -> impl Iterator<Item = (Span, Tasks)> {
+    pub(crate) fn spans_within(&self, job: JobId, tasks: Tasks) -> impl Iterator<Item = (Span, Tasks)> {
         self.spans
             .range((job, tasks.first)..=(job, u32::MAX))
             .map_while(move |(_, span)| Some((*span, span.tasks.overlap(tasks)?)))

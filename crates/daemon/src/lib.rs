@@ -34,10 +34,7 @@ pub fn serve(home: Home, mode: Mode) -> anyhow::Result<()> {
     let open_files = background::prepare_daemon()?;
     home.create()?;
     let Some(_lock) = background::lock_daemon(&home)? else {
-        bail!(
-            "a daemon is already running for {}; `qyard daemon stop` stops it",
-            home.root().display()
-        );
+        bail!("a daemon is already running for {}; `qyard daemon stop` stops it", home.root().display());
     };
     logging::start(&home, !is_background);
 
@@ -54,8 +51,8 @@ pub fn serve(home: Home, mode: Mode) -> anyhow::Result<()> {
 
 async fn run(home: Home, mode: Mode, open_files: Option<u64>) -> anyhow::Result<()> {
     let database = home.database();
-    let mut store = qyard_store::Store::open(&database)
-        .with_context(|| format!("cannot open {}", database.display()))?;
+    let mut store =
+        qyard_store::Store::open(&database).with_context(|| format!("cannot open {}", database.display()))?;
     let options = match &mode {
         Mode::Foreground(options) => options.clone().remember(&mut store),
         Mode::Background => ServeOptions::recall(&store),
@@ -63,11 +60,7 @@ async fn run(home: Home, mode: Mode, open_files: Option<u64>) -> anyhow::Result<
     let (site, inbox) = Site::new(home, options, open_files);
     let site = Arc::new(site);
     if site.cpus > machine::cpus() {
-        tracing::warn!(
-            "--cpus {} is more than the {} that this machine has",
-            site.cpus,
-            machine::cpus()
-        );
+        tracing::warn!("--cpus {} is more than the {} that this machine has", site.cpus, machine::cpus());
     }
 
     // Commands that connect while the store loads wait in the socket's backlog.
@@ -106,8 +99,7 @@ fn stop_on_signal(site: &Arc<Site>, kind: SignalKind) -> std::io::Result<()> {
 
 /// A daemon whose socket or folder was deleted can serve nobody, and would keep out a new one.
 async fn stop_when_unreachable(site: Arc<Site>) -> std::io::Result<()> {
-    let mut removals =
-        pipe::Receiver::from_owned_fd_unchecked(socket::watch_removals(site.home.run_folder())?)?;
+    let mut removals = pipe::Receiver::from_owned_fd_unchecked(socket::watch_removals(site.home.run_folder())?)?;
     while site.home.socket().exists() {
         let _which = removals.read(&mut [0; 1024]).await?;
     }

@@ -35,19 +35,9 @@ impl Write for Log {
 /// `QYARD_LOG=debug` adds a line for every request and attempt.
 pub(crate) fn start(home: &Home, echo: bool) {
     let limit = ContentLimit::BytesSurpassed(FILE_BYTES);
-    let file = FileRotate::new(
-        home.daemon_log(),
-        AppendCount::new(OLD_FILES),
-        limit,
-        Compression::None,
-        None,
-    );
-    let wanted = std::env::var("QYARD_LOG")
-        .ok()
-        .filter(|text| !text.is_empty())
-        .map(|text| text.parse::<Level>());
-    let level =
-        wanted.as_ref().and_then(|level| level.as_ref().ok().copied()).unwrap_or(Level::INFO);
+    let file = FileRotate::new(home.daemon_log(), AppendCount::new(OLD_FILES), limit, Compression::None, None);
+    let wanted = std::env::var("QYARD_LOG").ok().filter(|text| !text.is_empty()).map(|text| text.parse::<Level>());
+    let level = wanted.as_ref().and_then(|level| level.as_ref().ok().copied()).unwrap_or(Level::INFO);
     tracing_subscriber::fmt()
         .with_writer(Mutex::new(Log { file, echo }))
         .with_max_level(level)

@@ -29,22 +29,13 @@ impl ServeOptions {
     const KEY: &str = "serve_options";
 
     pub(crate) fn recall(store: &Reader) -> Self {
-        store
-            .meta(Self::KEY)
-            .ok()
-            .flatten()
-            .and_then(|text| serde_json::from_str(&text).ok())
-            .unwrap_or_default()
+        store.meta(Self::KEY).ok().flatten().and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
     }
 
     pub(crate) fn remember(self, store: &mut Store) -> Self {
-        let mut save = || {
-            store.set_meta(Self::KEY, &serde_json::to_string(&self)?).and_then(|()| store.commit())
-        };
+        let mut save = || store.set_meta(Self::KEY, &serde_json::to_string(&self)?).and_then(|()| store.commit());
         if let Err(error) = save() {
-            tracing::warn!(
-                "the options cannot be saved for a daemon that starts by itself: {error}"
-            );
+            tracing::warn!("the options cannot be saved for a daemon that starts by itself: {error}");
         }
         self
     }
@@ -92,10 +83,7 @@ impl Site {
         let _ = self.engine.send(input);
     }
 
-    pub(crate) async fn ask<T>(
-        &self,
-        request: impl FnOnce(Reply<T>) -> Input,
-    ) -> Result<T, Refusal> {
+    pub(crate) async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Input) -> Result<T, Refusal> {
         let (reply, answer) = oneshot::channel();
         self.tell(request(reply));
         match answer.await {
@@ -141,10 +129,7 @@ impl Site {
         if user == self.owner && self.owner_name.get().is_none() {
             machine::user_name(user).into_iter().for_each(|name| drop(self.owner_name.set(name)));
         }
-        self.owner_name
-            .get()
-            .filter(|_| user == self.owner)
-            .map_or_else(|| user.0.to_string().into(), Into::into)
+        self.owner_name.get().filter(|_| user == self.owner).map_or_else(|| user.0.to_string().into(), Into::into)
     }
 
     pub(crate) fn queue_name(&self, _queue: QueueId) -> &str {
@@ -154,20 +139,17 @@ impl Site {
     pub(crate) fn queue(&self, name: Option<&str>) -> Result<QueueId, Refusal> {
         match name {
             None | Some(DEFAULT_QUEUE) => Ok(QueueId(1)),
-            Some(name) => Err(Refusal::not_found(format!(
-                "there is no queue {name:?}; the only one is {DEFAULT_QUEUE}"
-            ))),
+            Some(name) => {
+                Err(Refusal::not_found(format!("there is no queue {name:?}; the only one is {DEFAULT_QUEUE}")))
+            }
         }
     }
 
     /// The filters of a selection. It may look a user up, so it is not for the event loop.
     pub(crate) fn filter(&self, caller: UserId, selection: &Selection) -> Result<Filter, Refusal> {
-        if let Some(user) = selection.user.as_deref().filter(|user| *user != self.user_name(caller))
-        {
+        if let Some(user) = selection.user.as_deref().filter(|user| *user != self.user_name(caller)) {
             let owner = self.user_name(self.owner);
-            return Err(Refusal::not_found(format!(
-                "this daemon runs only the jobs of {owner}, and none of {user:?}"
-            )));
+            return Err(Refusal::not_found(format!("this daemon runs only the jobs of {owner}, and none of {user:?}")));
         }
         Ok(Filter {
             owner: Some(caller),

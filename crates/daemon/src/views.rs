@@ -6,8 +6,8 @@ use qyard_model::api::{DependencyView, Event, EventKind, JobDetail, JobRow, Task
 use qyard_model::ledger::{Ending, Job, Place, Span};
 use qyard_model::units::{counted, format_duration};
 use qyard_model::{
-    Bytes, Exit, Indices, Input, JobId, JobRef, Outcome, Reason, Refusal, Spec, StartFailure,
-    StartStep, State, Stream, Target, Tasks, printable,
+    Bytes, Exit, Indices, Input, JobId, JobRef, Outcome, Reason, Refusal, Spec, StartFailure, StartStep, State, Stream,
+    Target, Tasks, printable,
 };
 use qyard_store::{Filter, Listed, Reader};
 
@@ -15,10 +15,7 @@ use crate::site::Site;
 
 type Result<T> = std::result::Result<T, Refusal>;
 
-pub(crate) fn row<'a>(
-    site: &'a Site,
-    Listed { job, is_array, name, summary }: &Listed<'a>,
-) -> JobRow<'a> {
+pub(crate) fn row<'a>(site: &'a Site, Listed { job, is_array, name, summary }: &Listed<'a>) -> JobRow<'a> {
     let outcome = job.outcome.filter(|_| job.state.is_final());
     JobRow {
         id: job.id.into(),
@@ -61,9 +58,11 @@ impl Subject {
     pub(crate) fn read(reader: &Reader, id: JobId) -> Result<Self> {
         let job = reader.find_job(id)?.ok_or_else(|| Refusal::no_such_job(id))?;
         // A damaged job is still shown, with what is left of it.
-        let spec = reader.spec(id).or_else(|error| {
-            if error.is_damaged_record() { Ok(Spec::default()) } else { Err(error) }
-        })?;
+        let spec = reader.spec(id).or_else(
+            |error| {
+                if error.is_damaged_record() { Ok(Spec::default()) } else { Err(error) }
+            },
+        )?;
         Ok(Self { job, spec })
     }
 
@@ -78,37 +77,26 @@ impl Subject {
 
     /// The file that `-o` or `-e` names for a task.
     pub(crate) fn named_file(&self, position: u32, stream: Stream) -> Option<Bytes> {
-        let path =
-            self.spec.pattern(stream)?.expand(self.job.id, self.index(position), &self.spec.name);
+        let path = self.spec.pattern(stream)?.expand(self.job.id, self.index(position), &self.spec.name);
         Some(self.spec.folder.as_path().join(path.as_path()).into())
     }
 
-    pub(crate) fn tasks(
-        &self,
-        reader: &Reader,
-        tasks: Tasks,
-        query: TaskQuery,
-    ) -> Result<Vec<TaskRow>> {
+    pub(crate) fn tasks(&self, reader: &Reader, tasks: Tasks, query: TaskQuery) -> Result<Vec<TaskRow>> {
         let from = match (query.from, &self.spec.array) {
             (Some(from), Some(indices)) => indices.between(from, u32::MAX),
             _ => Some(Tasks::ALL),
         };
         let Some(tasks) = from.and_then(|from| from.overlap(tasks)) else { return Ok(Vec::new()) };
-        let limit =
-            query.limit.map_or(TaskQuery::PAGE, |limit| limit.min(TaskQuery::PAGE)) as usize;
+        let limit = query.limit.map_or(TaskQuery::PAGE, |limit| limit.min(TaskQuery::PAGE)) as usize;
         let is_wanted = |state| query.state.is_none_or(|wanted| wanted == state);
-        let spans =
-            reader.spans(self.job.id, tasks, limit, |span| is_wanted(self.standing(span).0))?;
+        let spans = reader.spans(self.job.id, tasks, limit, |span| is_wanted(self.standing(span).0))?;
         let endings = match query.state {
             Some(state) if !state.is_final() => Vec::new(),
-            _ => reader.standing_endings(self.job.id, tasks, limit, |ending| {
-                is_wanted(ending.outcome.state())
-            })?,
+            _ => reader.standing_endings(self.job.id, tasks, limit, |ending| is_wanted(ending.outcome.state()))?,
         };
         let unfinished = spans.iter().map(|span| self.unfinished_row(span, tasks));
-        let mut rows: Vec<_> = unfinished
-            .chain(endings.iter().map(|ending| self.finished_row(ending, tasks)))
-            .collect();
+        let mut rows: Vec<_> =
+            unfinished.chain(endings.iter().map(|ending| self.finished_row(ending, tasks))).collect();
         rows.sort_by_key(|row| row.id.indices);
         rows.truncate(limit);
         Ok(rows)
@@ -147,12 +135,8 @@ impl Subject {
     }
 
     fn unfinished_row(&self, span: &Span, wanted: Tasks) -> TaskRow {
-        let started_at =
-            if let Place::Running { since, .. } = span.place { Some(since) } else { None };
-        TaskRow {
-            started_at,
-            ..self.blank_row(span.tasks, wanted, span.attempt, self.standing(span))
-        }
+        let started_at = if let Place::Running { since, .. } = span.place { Some(since) } else { None };
+        TaskRow { started_at, ..self.blank_row(span.tasks, wanted, span.attempt, self.standing(span)) }
     }
 
     fn finished_row(&self, ending: &Ending, wanted: Tasks) -> TaskRow {
@@ -167,12 +151,7 @@ impl Subject {
             peak_memory_bytes: usage.map(|run| run.peak_memory_bytes),
             stdout_bytes: run.map(|run| run.stdout_bytes),
             stderr_bytes: run.map(|run| run.stderr_bytes),
-            ..self.blank_row(
-                ending.tasks,
-                wanted,
-                ending.attempt,
-                (outcome.state(), outcome.reason),
-            )
+            ..self.blank_row(ending.tasks, wanted, ending.attempt, (outcome.state(), outcome.reason))
         }
     }
 
@@ -182,22 +161,15 @@ impl Subject {
         let position = self.single(tasks);
         if position.is_none() && tasks != Tasks::ALL {
             let several = target(id, self.spec.array.as_ref(), tasks);
-            return Err(Refusal::invalid(format!(
-                "{several} is several tasks; `qyard list {several}` lists them"
-            )));
+            return Err(Refusal::invalid(format!("{several} is several tasks; `qyard list {several}` lists them")));
         }
         let one = position.map(Tasks::one);
-        let task = one
-            .map(|one| self.tasks(reader, one, TaskQuery::default()))
-            .transpose()?
-            .and_then(|mut rows| rows.pop());
-        let mut attempts = position
-            .map(|position| reader.earlier_attempts(id, position))
-            .transpose()?
-            .unwrap_or_default();
+        let task =
+            one.map(|one| self.tasks(reader, one, TaskQuery::default())).transpose()?.and_then(|mut rows| rows.pop());
+        let mut attempts =
+            position.map(|position| reader.earlier_attempts(id, position)).transpose()?.unwrap_or_default();
         // Of a whole array, the first task that ended as the array did stands for it.
-        let is_telling =
-            |ending: &Ending| one.is_some() || Some(ending.outcome) == self.job.outcome;
+        let is_telling = |ending: &Ending| one.is_some() || Some(ending.outcome) == self.job.outcome;
         let ending = reader
             .standing_endings(id, tasks, 1, is_telling)?
             .pop()
@@ -205,8 +177,7 @@ impl Subject {
         attempts.extend(ending.filter(|_| one.is_some()));
         let after = self.dependencies(reader)?;
         let usage = reader.usage(id, tasks)?;
-        let line =
-            one.filter(|_| self.spec.has_lines).and_then(|one| reader.lines(id, one).ok()?.pop());
+        let line = one.filter(|_| self.spec.has_lines).and_then(|one| reader.lines(id, one).ok()?.pop());
         let timeline = self.timeline(reader, tasks, &attempts, task.as_ref())?;
         let file = |stream| match position {
             Some(position) => self.named_file(position, stream),
@@ -218,25 +189,11 @@ impl Subject {
             let mut row = row(site, &listed);
             if let Some(task) = task.as_ref().filter(|_| listed.is_array) {
                 let host = task.started_at.map(|_| site.host.as_str().into());
-                let TaskRow { id, state, reason, exit_code, signal, started_at, ended_at, .. } =
-                    *task;
-                row = JobRow {
-                    id,
-                    host,
-                    state,
-                    reason,
-                    exit_code,
-                    signal,
-                    started_at,
-                    ended_at,
-                    tasks: None,
-                    ..row
-                };
+                let TaskRow { id, state, reason, exit_code, signal, started_at, ended_at, .. } = *task;
+                row = JobRow { id, host, state, reason, exit_code, signal, started_at, ended_at, tasks: None, ..row };
             }
             let detail = JobDetail {
-                message: row
-                    .reason
-                    .and_then(|reason| self.explain(site, reason, ending.as_ref(), &after)),
+                message: row.reason.and_then(|reason| self.explain(site, reason, ending.as_ref(), &after)),
                 row,
                 command: self.spec.command.clone(),
                 command_line: self.spec.command_line(),
@@ -256,7 +213,8 @@ impl Subject {
                 peak_memory_bytes: usage.peak_memory_bytes,
                 timeline: timeline.clone(),
             };
-            ControlFlow::Break(json = serde_json::to_vec(&detail).ok())
+            json = serde_json::to_vec(&detail).ok();
+            ControlFlow::Break(())
         })?;
         json.ok_or_else(|| Refusal::no_such_job(id))
     }
@@ -264,8 +222,7 @@ impl Subject {
     fn dependencies(&self, reader: &Reader) -> Result<Vec<DependencyView>> {
         let views = reader.dependencies(self.job.id)?.into_iter().map(|(dependency, met)| {
             let indices = dependency.task.and_then(|_| reader.spec(dependency.on).ok()?.array);
-            let id =
-                target(dependency.on, indices.as_ref(), Tasks::one(dependency.task.unwrap_or(0)));
+            let id = target(dependency.on, indices.as_ref(), Tasks::one(dependency.task.unwrap_or(0)));
             DependencyView { id, condition: dependency.condition, met }
         });
         Ok(views.collect())
@@ -278,15 +235,11 @@ impl Subject {
         attempts: &[Ending],
         task: Option<&TaskRow>,
     ) -> Result<Vec<Event>> {
-        let mut events =
-            vec![Event { at: self.job.submitted_at, event: EventKind::Submitted, detail: None }];
-        let mut add =
-            |at: Option<_>, event, detail| events.extend(at.map(|at| Event { at, event, detail }));
+        let mut events = vec![Event { at: self.job.submitted_at, event: EventKind::Submitted, detail: None }];
+        let mut add = |at: Option<_>, event, detail| events.extend(at.map(|at| Event { at, event, detail }));
         for note in reader.notes(self.job.id)? {
             if note.tasks.is_none_or(|noted| noted.overlap(tasks).is_some()) {
-                let noted = note
-                    .tasks
-                    .map(|noted| target(self.job.id, self.spec.array.as_ref(), noted).to_string());
+                let noted = note.tasks.map(|noted| target(self.job.id, self.spec.array.as_ref(), noted).to_string());
                 add(Some(note.at), note.kind, noted);
             }
         }
@@ -315,40 +268,30 @@ impl Subject {
         after: &[DependencyView],
     ) -> Option<String> {
         let unmet = || {
-            let mut ids: Vec<_> = after
-                .iter()
-                .filter(|after| !after.met)
-                .take(6)
-                .map(|after| after.id.to_string())
-                .collect();
+            let mut ids: Vec<_> =
+                after.iter().filter(|after| !after.met).take(6).map(|after| after.id.to_string()).collect();
             ids.get_mut(5).into_iter().for_each(|sixth| *sixth = "and more".into());
             ids.join(", ")
         };
         Some(match reason {
             Reason::Dependency => format!("waits for job {}", unmet()),
             Reason::StartTime => "waits for its start time".into(),
-            Reason::TooLarge => format!(
-                "asks for {}, and this host now has {}",
-                counted(self.job.settings.cpus, "CPU"),
-                site.cpus
-            ),
-            Reason::TimeLimit => format!(
-                "ran past its time limit of {}",
-                format_duration(self.job.settings.time_limit?)
-            ),
+            Reason::TooLarge => {
+                format!("asks for {}, and this host now has {}", counted(self.job.settings.cpus, "CPU"), site.cpus)
+            }
+            Reason::TimeLimit => {
+                format!("ran past its time limit of {}", format_duration(self.job.settings.time_limit?))
+            }
             Reason::Cancelled => return None,
             Reason::DependencyFailed => {
                 format!("never ran, as job {} did not end as it requires", unmet())
             }
-            Reason::StartFailed => ending.and_then(|ending| {
-                Some(self.cause(ending.tasks.first, ending.run?.start_failure?))
-            })?,
-            Reason::HostLost => {
-                "the machine restarted while it was running or about to start".into()
+            Reason::StartFailed => {
+                ending.and_then(|ending| Some(self.cause(ending.tasks.first, ending.run?.start_failure?)))?
             }
+            Reason::HostLost => "the machine restarted while it was running or about to start".into(),
             Reason::ShepherdLost => {
-                "the process that supervised it was killed, and its own processes were then ended"
-                    .into()
+                "the process that supervised it was killed, and its own processes were then ended".into()
             }
             Reason::Damaged => "its record in the store is damaged; submit it again".into(),
         })
@@ -356,17 +299,14 @@ impl Subject {
 
     fn cause(&self, position: u32, StartFailure { step, errno }: StartFailure) -> String {
         let program = self.spec.command.first().cloned().unwrap_or_default();
-        let file =
-            |stream| self.named_file(position, stream).unwrap_or_else(|| "its output".into());
+        let file = |stream| self.named_file(position, stream).unwrap_or_else(|| "its output".into());
         let what = match (step, &self.spec.input) {
             (StartStep::Process, _) => "cannot set up its process".into(),
             (StartStep::Folder, _) => format!("cannot enter the folder {}", self.spec.folder),
             (StartStep::Input, Some(Input::Terminal(_))) => {
                 "cannot open the terminal of the `qyard run` that submitted it".into()
             }
-            (StartStep::Input, _) => {
-                "cannot read the input of the `qyard run` that submitted it".into()
-            }
+            (StartStep::Input, _) => "cannot read the input of the `qyard run` that submitted it".into(),
             (StartStep::Output, _) => format!("cannot write {}", file(Stream::Stdout)),
             (StartStep::Error, _) => format!("cannot write {}", file(Stream::Stderr)),
             (StartStep::Program, _) => format!("cannot run {program}"),
@@ -383,11 +323,5 @@ fn describe(outcome: Outcome) -> String {
         Exit::Code(code) => format!("exit code {code}"),
         Exit::Signal(number) => qyard_host::signal_name(number),
     });
-    outcome
-        .reason
-        .map(|reason| reason.to_string())
-        .into_iter()
-        .chain(exit)
-        .collect::<Vec<_>>()
-        .join(", ")
+    outcome.reason.map(|reason| reason.to_string()).into_iter().chain(exit).collect::<Vec<_>>().join(", ")
 }

@@ -86,8 +86,7 @@ fn patiently<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Resul
 /// The path of this program, which after an upgrade leads to the new build.
 pub(crate) fn own_program() -> io::Result<PathBuf> {
     let path = std::env::current_exe()?;
-    let replaced =
-        path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map(PathBuf::from);
+    let replaced = path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map(PathBuf::from);
     Ok(replaced.unwrap_or(path))
 }
 
@@ -135,9 +134,7 @@ pub fn prepare_daemon() -> io::Result<Option<u64>> {
 
 pub fn ignores_hangup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     mask.is_some_and(|mask| mask & 1 << (libc::SIGHUP - 1) != 0)
 }
 

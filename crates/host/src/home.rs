@@ -37,26 +37,18 @@ pub struct Home {
 impl Home {
     /// `QYARD_HOME`, or else the personal one.
     pub fn find() -> io::Result<Self> {
-        let variable =
-            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let root = variable("QYARD_HOME")
-            .or_else(|| {
-                Some(variable("XDG_STATE_HOME").filter(|path| path.is_absolute())?.join("qyard"))
-            })
+            .or_else(|| Some(variable("XDG_STATE_HOME").filter(|path| path.is_absolute())?.join("qyard")))
             .or_else(|| Some(std::env::home_dir()?.join(".local/state/qyard")))
-            .ok_or_else(|| {
-                io::Error::other(
-                    "you have no home folder; set QYARD_HOME to a folder for qyard's state",
-                )
-            })?;
+            .ok_or_else(|| io::Error::other("you have no home folder; set QYARD_HOME to a folder for qyard's state"))?;
         Self::at(&root)
     }
 
     pub fn at(root: &Path) -> io::Result<Self> {
         let root = std::path::absolute(root).doing("find", root)?;
         let file_system = root.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok());
-        let is_shared =
-            file_system.is_some_and(|found| SHARED_FILE_SYSTEMS.contains(&(found.f_type as u32)));
+        let is_shared = file_system.is_some_and(|found| SHARED_FILE_SYSTEMS.contains(&(found.f_type as u32)));
         if is_shared {
             Self::on_shared_file_system(root)
         } else {
@@ -67,8 +59,7 @@ impl Home {
     fn on_shared_file_system(root: PathBuf) -> io::Result<Self> {
         create_folders(&root)?;
         // Not XDG_RUNTIME_DIR, which goes at logout, nor TMPDIR, which differs between sessions.
-        let hash =
-            blake3::hash(root.canonicalize().doing("find", &root)?.as_os_str().as_bytes()).to_hex();
+        let hash = blake3::hash(root.canonicalize().doing("find", &root)?.as_os_str().as_bytes()).to_hex();
         let run = format!("/tmp/qyard-{}-{}", machine::user().0, &hash[..16]).into();
         Ok(Self { state: root.join("hosts").join(machine::host_name()), run, root })
     }
@@ -76,8 +67,7 @@ impl Home {
     /// Makes the folders, each closed to other users.
     pub fn create(&self) -> io::Result<()> {
         create_folders(&self.state)?;
-        let inner =
-            ["store", "output", "trash", "shepherds", "log"].map(|name| self.state.join(name));
+        let inner = ["store", "output", "trash", "shepherds", "log"].map(|name| self.state.join(name));
         inner.iter().chain([&self.run]).try_for_each(|folder| create_private(folder))
     }
 
@@ -142,10 +132,7 @@ fn create_private(folder: &Path) -> io::Result<()> {
     // The link and its target both: another user could have planted either.
     let (entry, target) = (fs::symlink_metadata(folder)?, fs::metadata(folder)?);
     if entry.uid() != owner || target.uid() != owner {
-        let message = format!(
-            "{} belongs to another user; set QYARD_HOME to a folder of your own",
-            folder.display()
-        );
+        let message = format!("{} belongs to another user; set QYARD_HOME to a folder of your own", folder.display());
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
     }
     if target.mode() & 0o777 != 0o700 {
@@ -163,13 +150,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::os::unix::fs::symlink(folder.path(), folder.path().join("alias")).unwrap();
         let home = Home::on_shared_file_system(folder.path().into()).unwrap();
-        assert!(
-            home.database().starts_with(folder.path().join("hosts").join(machine::host_name()))
-        );
+        assert!(home.database().starts_with(folder.path().join("hosts").join(machine::host_name())));
         assert!(!home.socket().starts_with(folder.path()));
-        assert_eq!(
-            Home::on_shared_file_system(folder.path().join("alias")).unwrap().socket(),
-            home.socket()
-        );
+        assert_eq!(Home::on_shared_file_system(folder.path().join("alias")).unwrap().socket(), home.socket());
     }
 }

@@ -133,9 +133,7 @@ pub fn list(home: &Home) -> io::Result<Vec<ShepherdId>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(&folder).doing("read", &folder)? {
         let name = entry?.file_name();
-        let number = name
-            .to_str()
-            .and_then(|name| name.strip_suffix(EXTENSION)?.strip_suffix('.')?.parse().ok());
+        let number = name.to_str().and_then(|name| name.strip_suffix(EXTENSION)?.strip_suffix('.')?.parse().ok());
         found.extend(number.map(ShepherdId));
     }
     Ok(found)
@@ -143,8 +141,7 @@ pub fn list(home: &Home) -> io::Result<Vec<ShepherdId>> {
 
 /// Removes all that a shepherd left behind, its journal last.
 pub fn forget(home: &Home, id: ShepherdId) {
-    let files =
-        ["out", "err", "script", EXTENSION].map(|extension| home.shepherd_file(id, extension));
+    let files = ["out", "err", "script", EXTENSION].map(|extension| home.shepherd_file(id, extension));
     for path in [home.shepherd_socket(id)].iter().chain(&files) {
         let _ = fs::remove_file(path);
     }
@@ -196,10 +193,7 @@ mod tests {
         let contents = Contents::parse(&journal_after(700));
         assert!(contents.is_whole);
         assert_eq!(contents.unfinished(), Some(id(700)));
-        assert_eq!(
-            contents.reports[..WINDOW as usize - 1],
-            (701 - WINDOW..700).map(ended).collect::<Vec<_>>()
-        );
+        assert_eq!(contents.reports[..WINDOW as usize - 1], (701 - WINDOW..700).map(ended).collect::<Vec<_>>());
     }
 
     #[test]
@@ -227,7 +221,9 @@ mod tests {
         let time_limit = Some(std::time::Duration::from_secs(9));
         let steering = Steering { id: id(3), suspended: true, cancelled: false, time_limit };
         let mut orders = Vec::new();
-        [Order::Recall, Order::Steer(steering), Order::Retire].iter().for_each(|order| wire::encode(order, &mut orders));
+        [Order::Recall, Order::Steer(steering), Order::Retire]
+            .iter()
+            .for_each(|order| wire::encode(order, &mut orders));
         let expected = b"\x01\0\0\0\x01\0\0\0\0\
             \x0b\0\0\0\x01\0\0\0\x01\x0212\x03\x01\x01\0\x01\x09\0\
             \x01\0\0\0\x01\0\0\0\x02";

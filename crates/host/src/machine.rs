@@ -7,8 +7,7 @@ use std::path::Path;
 use qyard_model::{Time, UserId};
 use rustix::fs::{Access, Mode};
 use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
-    timerfd_settime,
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
 
 use crate::Doing;
@@ -77,10 +76,7 @@ pub struct Alarm(OwnedFd);
 
 impl Alarm {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(timerfd_create(
-            TimerfdClockId::Realtime,
-            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
-        )?))
+        Ok(Self(timerfd_create(TimerfdClockId::Realtime, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?))
     }
 
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
@@ -89,8 +85,7 @@ impl Alarm {
 
     /// Replaces the earlier setting, and silences it if it has gone off.
     pub fn set(&self, at: Option<Time>) -> io::Result<()> {
-        let it_value =
-            at.and_then(|at| Timespec::try_from(at.since(Time(0))).ok()).unwrap_or_default();
+        let it_value = at.and_then(|at| Timespec::try_from(at.since(Time(0))).ok()).unwrap_or_default();
         timerfd_settime(
             &self.0,
             TimerfdTimerFlags::ABSTIME,

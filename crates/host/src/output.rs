@@ -29,11 +29,7 @@ fn folder_of(home: &Home, job: JobId) -> PathBuf {
     home.output_folder().join((job.0 / PER_FOLDER).to_string())
 }
 
-pub fn path(
-    home: &Home,
-    AttemptId { job, position, attempt }: AttemptId,
-    stream: Stream,
-) -> PathBuf {
+pub fn path(home: &Home, AttemptId { job, position, attempt }: AttemptId, stream: Stream) -> PathBuf {
     let end = format!("{attempt}.{}", extension(stream));
     folder_of(home, job).join(match position {
         0 => format!("{job}.{end}"),
@@ -61,15 +57,10 @@ pub fn publish(home: &Home, shepherd: ShepherdId, id: AttemptId, stream: Stream)
 /// `None` if there is no such file yet. A FIFO or a device is refused without blocking.
 pub fn open(path: &Path) -> io::Result<Option<File>> {
     match fs::metadata(path) {
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
-        {
-            Ok(None)
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        Ok(found) if !found.is_file() => {
+            Err(io::Error::other(format!("the output went to {}, which is not a plain file", path.display())))
         }
-        Ok(found) if !found.is_file() => Err(io::Error::other(format!(
-            "the output went to {}, which is not a plain file",
-            path.display()
-        ))),
         _ => match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             file => file.map(Some).doing("read", path),
@@ -79,11 +70,7 @@ pub fn open(path: &Path) -> io::Result<Option<File>> {
 
 fn delete(entry: &fs::DirEntry) -> io::Result<()> {
     let path = entry.path();
-    match if entry.file_type()?.is_dir() {
-        fs::remove_dir_all(&path)
-    } else {
-        fs::remove_file(&path)
-    } {
+    match if entry.file_type()?.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) } {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => result.doing("delete", &path),
     }
@@ -96,12 +83,10 @@ pub fn discard(home: &Home, jobs: &[JobId]) -> io::Result<()> {
     for folder in folders.iter().filter(|folder| folder.exists()) {
         for entry in fs::read_dir(folder).doing("read", folder)? {
             let entry = entry?;
-            let job =
-                entry.file_name().to_str().and_then(|name| name.split('.').next()?.parse().ok());
+            let job = entry.file_name().to_str().and_then(|name| name.split('.').next()?.parse().ok());
             if job.is_some_and(|job| jobs.contains(&job)) {
                 // On a full disk even a new name may not fit.
-                fs::rename(entry.path(), home.trash_folder().join(entry.file_name()))
-                    .or_else(|_| delete(&entry))?;
+                fs::rename(entry.path(), home.trash_folder().join(entry.file_name())).or_else(|_| delete(&entry))?;
             }
         }
     }

@@ -39,18 +39,13 @@ pub fn is_absent(error: &io::Error) -> bool {
 }
 
 pub fn peer(socket: impl AsFd) -> io::Result<UserId> {
-    let credentials =
-        nix::sys::socket::getsockopt(&socket, nix::sys::socket::sockopt::PeerCredentials)?;
+    let credentials = nix::sys::socket::getsockopt(&socket, nix::sys::socket::sockopt::PeerCredentials)?;
     Ok(UserId(credentials.uid()))
 }
 
 /// A descriptor that has something to read whenever an entry leaves `folder`.
 pub fn watch_removals(folder: &Path) -> io::Result<OwnedFd> {
     let watcher = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
-    inotify::add_watch(
-        &watcher,
-        folder,
-        inotify::WatchFlags::DELETE | inotify::WatchFlags::MOVED_FROM,
-    )?;
+    inotify::add_watch(&watcher, folder, inotify::WatchFlags::DELETE | inotify::WatchFlags::MOVED_FROM)?;
     Ok(watcher)
 }

@@ -16,10 +16,7 @@ pub fn make_fifo(path: &Path) -> io::Result<()> {
 
 /// `None` if the stream is no terminal.
 pub fn columns(stream: impl std::os::fd::AsFd) -> Option<usize> {
-    termios::tcgetwinsize(stream)
-        .ok()
-        .map(|size| usize::from(size.ws_col))
-        .filter(|columns| *columns > 0)
+    termios::tcgetwinsize(stream).ok().map(|size| usize::from(size.ws_col)).filter(|columns| *columns > 0)
 }
 
 pub struct PseudoTerminal {
@@ -34,13 +31,8 @@ impl PseudoTerminal {
         let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
         pty::grantpt(&master)?;
         pty::unlockpt(&master)?;
-        let path =
-            PathBuf::from(OsString::from_vec(pty::ptsname(&master, Vec::new())?.into_bytes()));
-        let slave = rustix::fs::open(
-            &path,
-            OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
+        let path = PathBuf::from(OsString::from_vec(pty::ptsname(&master, Vec::new())?.into_bytes()));
+        let slave = rustix::fs::open(&path, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
         let (master, slave) = (File::from(master), File::from(slave));
         copy_size_to(&master);
         Ok(Self { master, slave, path })

@@ -22,19 +22,12 @@ pub(crate) fn decode_one<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<Option
     let split = || {
         let (length, rest) = bytes.split_first_chunk()?;
         let (version, rest) = rest.split_first_chunk()?;
-        Some((
-            u32::from_le_bytes(*version),
-            rest.split_at_checked(u32::from_le_bytes(*length) as usize)?,
-        ))
+        Some((u32::from_le_bytes(*version), rest.split_at_checked(u32::from_le_bytes(*length) as usize)?))
     };
     match split() {
         None => Ok(None),
-        Some((VERSION, (body, rest))) => {
-            Ok(Some((postcard::from_bytes(body).map_err(io::Error::other)?, rest)))
-        }
-        Some((version, _)) => {
-            Err(io::Error::other(format!("a shepherd message has the unknown version {version}")))
-        }
+        Some((VERSION, (body, rest))) => Ok(Some((postcard::from_bytes(body).map_err(io::Error::other)?, rest))),
+        Some((version, _)) => Err(io::Error::other(format!("a shepherd message has the unknown version {version}"))),
     }
 }
 

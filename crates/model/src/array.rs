@@ -58,9 +58,7 @@ impl FromStr for Indices {
         let mut parts = Vec::new();
         for part in text.split(',') {
             let (bounds, step) = part.split_once(':').unwrap_or((part, "1"));
-            let (Some((first, last)), Ok(step @ 1..)) =
-                (parse_bounds::<u32>(bounds), step.parse::<u32>())
-            else {
+            let (Some((first, last)), Ok(step @ 1..)) = (parse_bounds::<u32>(bounds), step.parse::<u32>()) else {
                 return Err(Refusal::invalid(
                     "an array looks like 1-100, 0-90:10 (with a step), 1-100%4 (four at once) or 1,5,7-9, \
                      with indices from 0 to 4294967295",
@@ -68,18 +66,12 @@ impl FromStr for Indices {
             };
             parts.push(Part { first, last: last - (last - first) % step, step, offset: 0 });
             if parts.len() > limits::ARRAY_PARTS {
-                return Err(Refusal::invalid(format!(
-                    "an array can have {} parts at most",
-                    limits::ARRAY_PARTS
-                )));
+                return Err(Refusal::invalid(format!("an array can have {} parts at most", limits::ARRAY_PARTS)));
             }
         }
         parts.sort_by_key(|part| part.first);
         if let Some(pair) = parts.windows(2).find(|pair| pair[0].last >= pair[1].first) {
-            return Err(Refusal::invalid(format!(
-                "the array's parts overlap at {}",
-                pair[1].first
-            )));
+            return Err(Refusal::invalid(format!("the array's parts overlap at {}", pair[1].first)));
         }
         let mut count = 0;
         for part in &mut parts {
@@ -87,10 +79,7 @@ impl FromStr for Indices {
             count = count.saturating_add((part.last - part.first) / part.step).saturating_add(1);
         }
         if count > limits::ARRAY_TASKS {
-            return Err(Refusal::invalid(format!(
-                "the array is over the limit of {} tasks",
-                limits::ARRAY_TASKS
-            )));
+            return Err(Refusal::invalid(format!("the array is over the limit of {} tasks", limits::ARRAY_TASKS)));
         }
         Ok(Self(parts))
     }

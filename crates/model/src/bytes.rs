@@ -130,9 +130,7 @@ impl<'de> Visitor<'de> for BytesVisitor {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Bytes, A::Error> {
         match map.next_entry::<String, String>()? {
-            Some((key, text)) if key == "base64" => {
-                STANDARD.decode(text).map(Bytes).map_err(Error::custom)
-            }
+            Some((key, text)) if key == "base64" => STANDARD.decode(text).map(Bytes).map_err(Error::custom),
             _ => Err(Error::missing_field("base64")),
         }
     }

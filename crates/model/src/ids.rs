@@ -99,8 +99,7 @@ impl From<JobId> for Target {
 
 /// Reads `N` or `N-M`, in plain digits and ascending order.
 pub(crate) fn parse_bounds<T: FromStr + Ord>(text: &str) -> Option<(T, T)> {
-    let number =
-        |digits: &str| digits.bytes().all(|b| b.is_ascii_digit()).then(|| digits.parse().ok())?;
+    let number = |digits: &str| digits.bytes().all(|b| b.is_ascii_digit()).then(|| digits.parse().ok())?;
     let (low, high) = text.split_once('-').unwrap_or((text, text));
     Some((number(low)?, number(high)?)).filter(|(low, high)| low <= high)
 }

@@ -2,8 +2,8 @@
 
 use crate::api::{Amendment, EventKind};
 use crate::{
-    Bytes, Condition, Environment, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings,
-    ShepherdId, Spec, State, Tally, Tasks, Time, UserId,
+    Bytes, Condition, Environment, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings, ShepherdId, Spec, State,
+    Tally, Tasks, Time, UserId,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -27,8 +27,5 @@ pub fn check_size(what: &str, bytes: usize, limit: usize) -> Result<(), Refusal>
     if bytes <= limit {
         return Ok(());
     }
-    Err(Refusal::invalid(format!(
-        "{what} is over the limit of {}",
-        units::format_size(limit as u64)
-    )))
+    Err(Refusal::invalid(format!("{what} is over the limit of {}", units::format_size(limit as u64))))
 }

@@ -38,8 +38,6 @@ impl Refusal {
     }
 
     pub fn no_such_job(job: crate::JobId) -> Self {
-        Self::not_found(format!(
-            "there is no job {job}; `qyard list --all` shows those that are kept"
-        ))
+        Self::not_found(format!("there is no job {job}; `qyard list --all` shows those that are kept"))
     }
 }

@@ -71,15 +71,10 @@ impl Spec {
             return Err(Refusal::invalid("the job has no command"));
         }
         if self.script_at.is_some_and(|at| at == 0 || at > self.command.len()) {
-            return Err(Refusal::invalid(
-                "script_at must be a place in the command, after the program",
-            ));
+            return Err(Refusal::invalid("script_at must be a place in the command, after the program"));
         }
         if !self.folder.starts_with(b"/") {
-            return Err(Refusal::invalid(format!(
-                "the folder '{}' is not an absolute path",
-                self.folder
-            )));
+            return Err(Refusal::invalid(format!("the folder '{}' is not an absolute path", self.folder)));
         }
         if self.umask > 0o777 {
             return Err(Refusal::invalid("the umask has more than nine bits"));
@@ -130,20 +125,13 @@ pub struct Environment(pub Bytes);
 impl Environment {
     /// Of two entries with one name, the later stands.
     pub fn new(entries: &[Bytes]) -> Result<Self, Refusal> {
-        check_words(
-            "the environment",
-            "an environment variable",
-            entries,
-            limits::ENVIRONMENT_BYTES,
-        )?;
+        check_words("the environment", "an environment variable", entries, limits::ENVIRONMENT_BYTES)?;
         let mut named = Vec::with_capacity(entries.len());
         for entry in entries.iter().rev() {
             match entry.split_once_str("=") {
                 Some((name, _)) if !name.is_empty() => named.push((name, entry)),
                 _ => {
-                    return Err(Refusal::invalid(format!(
-                        "'{entry}' is not of the form NAME=VALUE"
-                    )));
+                    return Err(Refusal::invalid(format!("'{entry}' is not of the form NAME=VALUE")));
                 }
             }
         }
@@ -188,19 +176,7 @@ impl Default for Settings {
 }
 
 /// What a dependency asks of the job that it names.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    EnumString,
-    IntoStaticStr,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, EnumString, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Condition {

@@ -4,17 +4,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr, VariantNames};
 
 #[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Serialize,
-    Deserialize,
-    Display,
-    EnumString,
-    IntoStaticStr,
-    VariantNames,
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, IntoStaticStr, VariantNames,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -43,9 +33,7 @@ impl State {
 /// Why a job waits, or why it ended other than by its own doing.
 ///
 /// Shepherds' journals hold these by number: add new ones at the end.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, IntoStaticStr,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Reason {
@@ -112,9 +100,6 @@ impl Tally {
             (self.failed, State::Failed),
             (self.cancelled, State::Cancelled),
         ];
-        by_precedence
-            .into_iter()
-            .find(|(count, _)| *count > 0)
-            .map_or(State::Succeeded, |(_, state)| state)
+        by_precedence.into_iter().find(|(count, _)| *count > 0).map_or(State::Succeeded, |(_, state)| state)
     }
 }

@@ -63,9 +63,7 @@ impl Serialize for Time {
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         if deserializer.is_human_readable() {
-            deserializer
-                .deserialize_str(crate::TextVisitor::<Timestamp>(std::marker::PhantomData))
-                .map(Self::from)
+            deserializer.deserialize_str(crate::TextVisitor::<Timestamp>(std::marker::PhantomData)).map(Self::from)
         } else {
             i64::deserialize(deserializer).map(Self)
         }

@@ -8,16 +8,12 @@ use crate::{Refusal, limits};
 pub fn parse_duration(text: &str) -> Result<Duration, Refusal> {
     let text = text.trim().to_ascii_lowercase();
     if text.parse::<f64>().is_ok_and(|number| number.is_finite() && number >= 0.0) {
-        return Err(Refusal::invalid(format!(
-            "{text} has no unit: write {text}s, {text}m or {text}h"
-        )));
+        return Err(Refusal::invalid(format!("{text} has no unit: write {text}s, {text}m or {text}h")));
     }
     if let Some((big, small)) = text.split_once(':')
         && let (Ok(big), Ok(small)) = (big.parse::<u32>(), small.parse::<u32>())
     {
-        return Err(Refusal::invalid(format!(
-            "{text} is ambiguous: write {big}h{small}m or {big}m{small}s"
-        )));
+        return Err(Refusal::invalid(format!("{text} is ambiguous: write {big}h{small}m or {big}m{small}s")));
     }
     let seconds = if text.contains(':') { clock_seconds(&text) } else { unit_seconds(&text) }
         .ok_or_else(|| Refusal::invalid("a duration looks like 90s, 10m, 1h30m, 2d or 1:30:00"))?;
@@ -29,8 +25,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, Refusal> {
 
 fn clock_seconds(text: &str) -> Option<f64> {
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
-    let fields: Option<Vec<u32>> =
-        [days].into_iter().chain(clock.split(':')).map(|n| n.parse().ok()).collect();
+    let fields: Option<Vec<u32>> = [days].into_iter().chain(clock.split(':')).map(|n| n.parse().ok()).collect();
     let [days, hours, minutes, seconds] = <[u32; 4]>::try_from(fields?).ok()?.map(f64::from);
     Some(((days * 24.0 + hours) * 60.0 + minutes) * 60.0 + seconds)
 }
@@ -40,8 +35,7 @@ fn unit_seconds(mut text: &str) -> Option<f64> {
     while !text.is_empty() {
         let (number, rest) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.')?);
         let rest = rest.trim_start();
-        let (unit, rest) =
-            rest.split_at(rest.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(rest.len()));
+        let (unit, rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(rest.len()));
         let seconds = match unit {
             "ms" => 0.001,
             "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
@@ -79,11 +73,7 @@ pub fn format_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     let scaled = bytes as f64 / (1u64 << (10 * power)) as f64;
     let number = format!("{scaled:.1}");
-    format!(
-        "{} {}",
-        number.trim_end_matches(".0"),
-        ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]
-    )
+    format!("{} {}", number.trim_end_matches(".0"), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
 }
 
 /// `1 job`, `2 jobs`.

@@ -35,9 +35,8 @@ impl Shepherd {
     pub(crate) fn take_message(&mut self) {
         match self.inbox.pop_front() {
             Some(Message::Grant { first, count, cpus }) => {
-                self.granted.extend((0..count).map(|number| {
-                    (AttemptId { position: first.position + number, ..first }, cpus)
-                }));
+                self.granted
+                    .extend((0..count).map(|number| (AttemptId { position: first.position + number, ..first }, cpus)));
             }
             Some(Message::Order(Order::Recall)) => {
                 self.granted.clear();
@@ -45,9 +44,7 @@ impl Shepherd {
                 self.outbox.push_back(Report::Returned);
             }
             Some(Message::Order(Order::Steer(steering))) => {
-                if let Some(running) =
-                    self.running.as_mut().filter(|running| running.id == steering.id)
-                {
+                if let Some(running) = self.running.as_mut().filter(|running| running.id == steering.id) {
                     running.suspended = steering.suspended;
                     running.cancelled |= steering.cancelled;
                 }
@@ -58,11 +55,8 @@ impl Shepherd {
     }
 
     pub(crate) fn announce(&mut self) {
-        self.outbox.extend(
-            self.running
-                .as_ref()
-                .map(|running| Report::Started { id: running.id, at: running.started_at }),
-        );
+        self.outbox
+            .extend(self.running.as_ref().map(|running| Report::Started { id: running.id, at: running.started_at }));
     }
 
     pub(crate) fn start(&mut self, running: Running) {
@@ -74,21 +68,14 @@ impl Shepherd {
     }
 
     pub(crate) fn finish_if_due(&mut self, now: Time) -> Option<(AttemptId, Outcome)> {
-        let running = self.running.take_if(|running| {
-            running.cancelled || (!running.suspended && running.ends_at <= now)
-        })?;
+        let running =
+            self.running.take_if(|running| running.cancelled || (!running.suspended && running.ends_at <= now))?;
         let outcome = match running.cancelled {
             true => Outcome { exit: Some(Exit::Signal(15)), reason: Some(Reason::Cancelled) },
             false => Outcome { exit: Some(Exit::Code(running.exit_code)), reason: None },
         };
         let run = Run { wall_micros: running.ends_at.0 - running.started_at.0, ..Run::default() };
-        let report = Report::Ended {
-            id: running.id,
-            started_at: running.started_at,
-            ended_at: now,
-            outcome,
-            run,
-        };
+        let report = Report::Ended { id: running.id, started_at: running.started_at, ended_at: now, outcome, run };
         self.journal.pop_back();
         self.journal.push_back(report);
         self.outbox.push_back(report);

@@ -61,34 +61,18 @@ impl Truth {
             !self.barred.contains(&(id.job, id.position)),
             "{id:?} started after its cancel or hold was acknowledged"
         );
-        promise!(
-            job.settings.start_at.is_none_or(|at| at <= now),
-            "{id:?} started before its time"
-        );
+        promise!(job.settings.start_at.is_none_or(|at| at <= now), "{id:?} started before its time");
         let earlier: Vec<_> = self.lives(id.job, Tasks::one(id.position)).collect();
-        promise!(
-            earlier.iter().all(|(_, life)| **life != Life::Running),
-            "{id:?} started beside another attempt"
-        );
+        promise!(earlier.iter().all(|(_, life)| **life != Life::Running), "{id:?} started beside another attempt");
         promise!(
             self.retried.contains(&id.job) || earlier.len() as u32 <= job.settings.retries,
             "{id:?} ran again unasked"
         );
-        let running =
-            self.lives(id.job, Tasks::ALL).filter(|(_, life)| **life == Life::Running).count()
-                as u32;
-        promise!(
-            job.settings.at_once.is_none_or(|most| running < most),
-            "{id:?} passed its array's limit"
-        );
-        for dependency in job
-            .dependencies
-            .iter()
-            .filter(|dependency| dependency.condition == Condition::Succeeded)
-        {
-            let tasks = dependency
-                .task
-                .map_or(Tasks { first: 0, last: self.jobs[&dependency.on].tasks - 1 }, Tasks::one);
+        let running = self.lives(id.job, Tasks::ALL).filter(|(_, life)| **life == Life::Running).count() as u32;
+        promise!(job.settings.at_once.is_none_or(|most| running < most), "{id:?} passed its array's limit");
+        for dependency in job.dependencies.iter().filter(|dependency| dependency.condition == Condition::Succeeded) {
+            let tasks =
+                dependency.task.map_or(Tasks { first: 0, last: self.jobs[&dependency.on].tasks - 1 }, Tasks::one);
             promise!(
                 tasks.positions().all(|position| self.has_succeeded(dependency.on, position)),
                 "{id:?} started before {dependency:?}"
@@ -104,22 +88,15 @@ impl Truth {
         for (&id, known) in &self.jobs {
             let Some(job) = store.find_job(id).map_err(|error| error.to_string())? else {
                 promise!(!self.acknowledged.contains(&id), "job {id} was acknowledged and is lost");
-                promise!(
-                    self.lives(id, Tasks::ALL).next().is_none(),
-                    "job {id} ran and is not in the store"
-                );
+                promise!(self.lives(id, Tasks::ALL).next().is_none(), "job {id} ran and is not in the store");
                 continue;
             };
             promise!(job.state.is_final(), "job {id} never ended: {job:?}");
             let (mut tally, mut next) = (Tally::default(), 0);
-            let mut endings = store
-                .standing_endings(id, Tasks::ALL, usize::MAX, |_| true)
-                .map_err(|error| error.to_string())?;
+            let mut endings =
+                store.standing_endings(id, Tasks::ALL, usize::MAX, |_| true).map_err(|error| error.to_string())?;
             for ending in &endings {
-                promise!(
-                    ending.tasks.first == next,
-                    "task {next} of job {id} has no result, or two"
-                );
+                promise!(ending.tasks.first == next, "task {next} of job {id} has no result, or two");
                 next = ending.tasks.last + 1;
                 *tally.of(ending.outcome.state()) += ending.tasks.count();
             }
@@ -129,27 +106,17 @@ impl Truth {
                 job.tally
             );
             for position in 0..known.tasks {
-                endings.extend(
-                    store.earlier_attempts(id, position).map_err(|error| error.to_string())?,
-                );
+                endings.extend(store.earlier_attempts(id, position).map_err(|error| error.to_string())?);
             }
             self.compare(id, &endings)?;
-            lost += endings
-                .iter()
-                .filter(|ending| ending.outcome.reason == Some(Reason::HostLost))
-                .count();
+            lost += endings.iter().filter(|ending| ending.outcome.reason == Some(Reason::HostLost)).count();
         }
         Ok(lost)
     }
 
     fn compare(&self, job: JobId, endings: &[Ending]) -> Verdict {
-        let attempt_of = |ending: &Ending| AttemptId {
-            job,
-            position: ending.tasks.last,
-            attempt: ending.attempt,
-        };
-        let recorded: BTreeMap<_, _> =
-            endings.iter().map(|ending| (attempt_of(ending), ending.outcome)).collect();
+        let attempt_of = |ending: &Ending| AttemptId { job, position: ending.tasks.last, attempt: ending.attempt };
+        let recorded: BTreeMap<_, _> = endings.iter().map(|ending| (attempt_of(ending), ending.outcome)).collect();
         for (id, outcome) in &recorded {
             promise!(
                 outcome.exit.is_none() || self.attempts.contains_key(id),
@@ -160,10 +127,7 @@ impl Truth {
             let outcome = recorded.get(id).copied();
             let is_lost = outcome.is_some_and(|outcome| {
                 outcome.exit.is_none()
-                    && matches!(
-                        outcome.reason,
-                        Some(Reason::HostLost | Reason::ShepherdLost | Reason::Cancelled)
-                    )
+                    && matches!(outcome.reason, Some(Reason::HostLost | Reason::ShepherdLost | Reason::Cancelled))
             });
             let agrees = match *life {
                 Life::Running => false,

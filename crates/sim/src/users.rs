@@ -31,12 +31,8 @@ pub(crate) fn new_job(rng: &mut Rng, now: Time, cpus: u32, truth: &Truth) -> (Ne
     };
     let dependency = |_| {
         let (on, its_tasks) = some_job(rng, truth)?;
-        let condition = rng.choice([
-            Condition::Succeeded,
-            Condition::Succeeded,
-            Condition::Failed,
-            Condition::Ended,
-        ])?;
+        let condition =
+            rng.choice([Condition::Succeeded, Condition::Succeeded, Condition::Failed, Condition::Ended])?;
         (rng.u8(..4) == 0).then(|| Dependency {
             on,
             task: (its_tasks > 1 && rng.bool()).then(|| rng.u32(..its_tasks)),
@@ -44,28 +40,13 @@ pub(crate) fn new_job(rng: &mut Rng, now: Time, cpus: u32, truth: &Truth) -> (Ne
         })
     };
     let dependencies: Vec<_> = (0..2).filter_map(dependency).collect();
-    let known = Known {
-        tasks,
-        settings,
-        dependencies: dependencies.clone(),
-        is_long: tasks < 30 && rng.u8(..5) == 0,
-    };
-    let spec = Spec {
-        array: (tasks > 1).then(|| format!("1-{tasks}").parse().expect("a sound array")),
-        ..Spec::default()
-    };
+    let known = Known { tasks, settings, dependencies: dependencies.clone(), is_long: tasks < 30 && rng.u8(..5) == 0 };
+    let spec =
+        Spec { array: (tasks > 1).then(|| format!("1-{tasks}").parse().expect("a sound array")), ..Spec::default() };
     let payload = Payload { spec, ..Payload::default() };
     let (owner, queue) = (UserId(1000), QueueId(1));
     (
-        NewJob {
-            owner,
-            queue,
-            settings,
-            fingerprint: rng.i64(0..2),
-            hold: rng.u8(..10) == 0,
-            dependencies,
-            payload,
-        },
+        NewJob { owner, queue, settings, fingerprint: rng.i64(0..2), hold: rng.u8(..10) == 0, dependencies, payload },
         known,
     )
 }
@@ -74,11 +55,7 @@ pub(crate) fn command(rng: &mut Rng, truth: &Truth) -> Option<(Command, Scope)> 
     let (job, tasks) = some_job(rng, truth)?;
     let first = rng.u32(..tasks);
     let part = Tasks { first, last: rng.u32(first..tasks) };
-    let scope = Scope {
-        job,
-        tasks: vec![if tasks > 1 && rng.bool() { part } else { Tasks::ALL }],
-        named: true,
-    };
+    let scope = Scope { job, tasks: vec![if tasks > 1 && rng.bool() { part } else { Tasks::ALL }], named: true };
     let options = JobOptions { priority: Some(rng.i32(-2..=2)), ..JobOptions::default() };
     let modify = Command::Modify(Box::new(Modification { options, ..Modification::default() }));
     let retry = Command::Retry(Retry::default());

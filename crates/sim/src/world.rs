@@ -49,8 +49,7 @@ fn restore(now: Time, capacity: Capacity, store: &mut Store, journals: &[Shepher
 impl World {
     pub(crate) fn new(scenario: &Scenario) -> Self {
         let mut rng = Rng::with_seed(scenario.seed);
-        let (now, capacity, mut store) =
-            (Time(1), Capacity { cpus: rng.u32(1..=4) }, sound(Store::in_memory()));
+        let (now, capacity, mut store) = (Time(1), Capacity { cpus: rng.u32(1..=4) }, sound(Store::in_memory()));
         Self {
             core: restore(now, capacity, &mut store, &[]),
             rng,
@@ -70,11 +69,7 @@ impl World {
 
     pub(crate) fn run(mut self, scenario: &Scenario) -> Verdict<Summary> {
         for step in 0..scenario.steps {
-            scenario
-                .faults
-                .iter()
-                .filter(|(at, _)| *at == step)
-                .for_each(|(_, fault)| self.strike(*fault));
+            scenario.faults.iter().filter(|(at, _)| *at == step).for_each(|(_, fault)| self.strike(*fault));
             self.step()?;
         }
         self.drain()?;
@@ -83,12 +78,8 @@ impl World {
     }
 
     fn step(&mut self) -> Verdict {
-        self.now = self.now
-            + Duration::from_micros(if self.rng.u8(..30) == 0 {
-                150_000
-            } else {
-                self.rng.u64(..1500)
-            });
+        self.now =
+            self.now + Duration::from_micros(if self.rng.u8(..30) == 0 { 150_000 } else { self.rng.u64(..1500) });
         let shepherd = self.rng.choice(self.shepherds.keys().copied().collect::<Vec<_>>());
         match (self.rng.u8(..100), shepherd) {
             (0..7, _) => self.submit(),
@@ -126,10 +117,8 @@ impl World {
             // A hold does not keep a task that was running from its automatic retry.
             Command::Hold if known.settings.retries > 0 => {}
             Command::Cancel | Command::Hold => {
-                self.tickets.insert(
-                    Ticket(self.last_ticket),
-                    (job, tasks.into_iter().flat_map(Tasks::positions).collect()),
-                );
+                self.tickets
+                    .insert(Ticket(self.last_ticket), (job, tasks.into_iter().flat_map(Tasks::positions).collect()));
             }
             // A retry also brings back dependents, which are later jobs.
             Command::Release | Command::Retry(_) => {
@@ -139,13 +128,7 @@ impl World {
             }
             _ => {}
         }
-        sound(self.core.control(
-            self.now,
-            Ticket(self.last_ticket),
-            command,
-            vec![scope],
-            &*self.store,
-        ));
+        sound(self.core.control(self.now, Ticket(self.last_ticket), command, vec![scope], &*self.store));
     }
 
     fn advance(&mut self) {
@@ -179,9 +162,7 @@ impl World {
             Effect::Forget(shepherd) => return drop(self.shepherds.remove(&shepherd)),
             Effect::Answer(ticket, result) => {
                 self.summary.revived += result.revived.len();
-                if let Some((job, positions)) =
-                    self.tickets.remove(&ticket).filter(|_| !result.changed.is_empty())
-                {
+                if let Some((job, positions)) = self.tickets.remove(&ticket).filter(|_| !result.changed.is_empty()) {
                     self.truth.barred.extend(positions.into_iter().map(|position| (job, position)));
                 }
                 return;
@@ -195,14 +176,10 @@ impl World {
 
     /// The shepherd ends what is due, reads one message or none, and starts what it may.
     fn let_work(&mut self, id: ShepherdId) -> Verdict {
-        let Some((shepherd, _)) =
-            self.shepherds.get_mut(&id).filter(|(shepherd, _)| !shepherd.is_dead)
-        else {
+        let Some((shepherd, _)) = self.shepherds.get_mut(&id).filter(|(shepherd, _)| !shepherd.is_dead) else {
             return Ok(());
         };
-        self.truth.attempts.extend(
-            shepherd.finish_if_due(self.now).map(|(id, outcome)| (id, Life::Ended(outcome))),
-        );
+        self.truth.attempts.extend(shepherd.finish_if_due(self.now).map(|(id, outcome)| (id, Life::Ended(outcome))));
         if self.rng.u8(..4) > 0 {
             shepherd.take_message();
         }
@@ -212,11 +189,8 @@ impl World {
             }
         } else if let Some((id, cpus)) = shepherd.granted.pop_front() {
             self.truth.start(self.now, id)?;
-            let takes = Duration::from_micros(if self.truth.jobs[&id.job].is_long {
-                self.rng.u64(..400_000)
-            } else {
-                100
-            });
+            let takes =
+                Duration::from_micros(if self.truth.jobs[&id.job].is_long { self.rng.u64(..400_000) } else { 100 });
             let exit_code = u8::from(self.rng.u8(..12) == 0);
             shepherd.start(Running {
                 id,
@@ -227,11 +201,8 @@ impl World {
                 suspended: false,
                 cancelled: false,
             });
-            let busy: u32 = self
-                .shepherds
-                .values()
-                .filter_map(|(shepherd, _)| Some(shepherd.running.as_ref()?.cpus))
-                .sum();
+            let busy: u32 =
+                self.shepherds.values().filter_map(|(shepherd, _)| Some(shepherd.running.as_ref()?.cpus)).sum();
             promise!(busy <= self.capacity.cpus, "{busy} CPUs are in use");
         }
         Ok(())
@@ -239,11 +210,7 @@ impl World {
 
     fn hear(&mut self, id: ShepherdId) {
         let Some((shepherd, is_buried @ false)) = self.shepherds.get_mut(&id) else { return };
-        let count = if shepherd.is_dead {
-            shepherd.outbox.len()
-        } else {
-            self.rng.usize(..=shepherd.outbox.len() * 2)
-        };
+        let count = if shepherd.is_dead { shepherd.outbox.len() } else { self.rng.usize(..=shepherd.outbox.len() * 2) };
         shepherd
             .outbox
             .drain(..count.min(shepherd.outbox.len()))
@@ -255,11 +222,8 @@ impl World {
     }
 
     fn bury(&mut self, id: ShepherdId, fate: Fate) {
-        let (shepherd, _) =
-            self.shepherds.get_mut(&id).expect("a shepherd that the core knows has a journal");
-        self.truth
-            .attempts
-            .extend(shepherd.running.take().map(|running| (running.id, Life::Killed)));
+        let (shepherd, _) = self.shepherds.get_mut(&id).expect("a shepherd that the core knows has a journal");
+        self.truth.attempts.extend(shepherd.running.take().map(|running| (running.id, Life::Killed)));
         shepherd.journal.iter().for_each(|report| self.core.report(self.now, id, *report));
         self.core.shepherd_gone(self.now, id, fate);
     }
@@ -277,8 +241,7 @@ impl World {
         self.core = restore(self.now, self.capacity, &mut self.store, &journals);
         for (shepherd, is_buried) in self.shepherds.values_mut() {
             *is_buried = fault == Fault::PowerLoss;
-            shepherd.is_dead |=
-                fault == Fault::PowerLoss || (shepherd.running.is_none() && self.rng.bool());
+            shepherd.is_dead |= fault == Fault::PowerLoss || (shepherd.running.is_none() && self.rng.bool());
             if shepherd.is_dead { shepherd.disconnect() } else { shepherd.reconnect() }
         }
         if fault == Fault::PowerLoss {
@@ -295,9 +258,7 @@ impl World {
         let Some((shepherd, _)) = self.shepherds.get_mut(&id) else { return };
         shepherd.journal.retain(|report| {
             let survives = self.rng.bool();
-            if let (false, qyard_model::shepherd::Report::Ended { id, outcome, .. }) =
-                (survives, report)
-            {
+            if let (false, qyard_model::shepherd::Report::Ended { id, outcome, .. }) = (survives, report) {
                 self.truth.attempts.insert(*id, Life::EndedBeforePowerLoss(*outcome));
             }
             survives

@@ -10,8 +10,7 @@ fn seeds(usual: u64) -> std::ops::RangeInclusive<u64> {
 
 fn stormy(seed: u64) -> Scenario {
     let mut rng = fastrand::Rng::with_seed(!seed);
-    let faults =
-        (0..rng.u8(..12)).map(|_| (rng.u32(..800), rng.choice(Fault::ALL).unwrap())).collect();
+    let faults = (0..rng.u8(..12)).map(|_| (rng.u32(..800), rng.choice(Fault::ALL).unwrap())).collect();
     Scenario { seed, steps: 800, faults, ..Scenario::default() }
 }
 
@@ -21,9 +20,7 @@ fn every_fault_at_every_step() {
     for seed in seeds(4) {
         for fault in Fault::ALL {
             for step in 0..steps {
-                Scenario { seed, steps, faults: vec![(step, fault)], ..Scenario::default() }
-                    .run()
-                    .unwrap();
+                Scenario { seed, steps, faults: vec![(step, fault)], ..Scenario::default() }.run().unwrap();
             }
         }
     }
@@ -33,8 +30,7 @@ fn every_fault_at_every_step() {
 fn many_faults_at_random() {
     let summaries: Vec<Summary> = seeds(150).map(|seed| stormy(seed).run().unwrap()).collect();
     if summaries.len() >= 100 {
-        let reached =
-            |count: fn(&Summary) -> usize| summaries.iter().any(|summary| count(summary) > 0);
+        let reached = |count: fn(&Summary) -> usize| summaries.iter().any(|summary| count(summary) > 0);
         assert!(
             reached(|s| s.attempts)
                 && reached(|s| s.granted_ahead)
@@ -51,11 +47,6 @@ fn a_seed_replays() {
 
 #[test]
 fn a_daemon_that_acts_before_it_commits_is_caught() {
-    let caught = (1..=40)
-        .filter_map(|seed| Scenario { acts_before_commit: true, ..stormy(seed) }.run().err());
-    assert!(
-        caught
-            .into_iter()
-            .any(|broken| broken.contains("started twice") || broken.contains("no known job"))
-    );
+    let caught = (1..=40).filter_map(|seed| Scenario { acts_before_commit: true, ..stormy(seed) }.run().err());
+    assert!(caught.into_iter().any(|broken| broken.contains("started twice") || broken.contains("no known job")));
 }

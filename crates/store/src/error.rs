@@ -9,9 +9,7 @@ pub enum Error {
     Sqlite(#[from] rusqlite::Error),
     #[error("{0}")]
     Io(#[from] std::io::Error),
-    #[error(
-        "the store has format {found} and this qyard knows formats up to {known}; use the newer qyard"
-    )]
+    #[error("the store has format {found} and this qyard knows formats up to {known}; use the newer qyard")]
     TooNew { found: u32, known: u32 },
     #[error("a record is damaged: {0}")]
     Damaged(String),
@@ -27,10 +25,7 @@ impl Error {
             self,
             Self::Damaged(_)
                 | Self::Sqlite(
-                    FromSqlConversionFailure(..)
-                        | IntegralValueOutOfRange(..)
-                        | InvalidColumnType(..)
-                        | Utf8Error(..)
+                    FromSqlConversionFailure(..) | IntegralValueOutOfRange(..) | InvalidColumnType(..) | Utf8Error(..)
                 )
         )
     }

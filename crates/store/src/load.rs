@@ -13,17 +13,14 @@ impl Store {
     /// Also returns the jobs whose records make no sense. They have been marked as failed.
     pub fn load(&mut self, now: Time) -> Result<(Snapshot, BTreeSet<JobId>)> {
         let mut damaged = BTreeSet::new();
-        let jobs_sql = format!(
-            "SELECT id, {JOB_COLUMNS} FROM jobs INDEXED BY jobs_by_end WHERE ended_at IS NULL ORDER BY id"
-        );
+        let jobs_sql =
+            format!("SELECT id, {JOB_COLUMNS} FROM jobs INDEXED BY jobs_by_end WHERE ended_at IS NULL ORDER BY id");
         let mut jobs = self.sound(&jobs_sql, &mut damaged, |_, row| row.job())?;
         let spans_sql = format!("SELECT job, {SPAN_COLUMNS} FROM spans ORDER BY job, last");
         let mut spans = self.sound(&spans_sql, &mut damaged, |_, row| row.span())?;
-        let unmet_sql = format!(
-            "SELECT job, {DEPENDENCY_COLUMNS} FROM dependencies INDEXED BY unmet_dependencies WHERE NOT met"
-        );
-        let mut unmet =
-            self.sound(&unmet_sql, &mut damaged, |job, row| Ok((job, row.dependency()?)))?;
+        let unmet_sql =
+            format!("SELECT job, {DEPENDENCY_COLUMNS} FROM dependencies INDEXED BY unmet_dependencies WHERE NOT met");
+        let mut unmet = self.sound(&unmet_sql, &mut damaged, |job, row| Ok((job, row.dependency()?)))?;
 
         let mut groups = spans.chunk_by(|a, b| a.job == b.job).peekable();
         for job in &jobs {
@@ -31,8 +28,7 @@ impl Store {
                 damaged.insert(orphans[0].job);
             }
             let agrees = groups.next_if(|group| group[0].job == job.id).is_some_and(|group| {
-                group.iter().map(|span| u64::from(span.tasks.count())).sum::<u64>()
-                    == job.tally.unfinished()
+                group.iter().map(|span| u64::from(span.tasks.count())).sum::<u64>() == job.tally.unfinished()
                     && group.windows(2).all(|pair| pair[0].tasks.last < pair[1].tasks.first)
                     && u64::from(group[group.len() - 1].tasks.last) < job.tally.total()
             });

@@ -23,11 +23,7 @@ const LOG_BYTES: u64 = 1280 << 10;
 fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
     // `unix-excl` keeps the log's index in this process's memory, not in a shared file, so it is
     // safe on NFS. It also locks every other process out.
-    let connection = Connection::open_with_flags_and_vfs(
-        path,
-        flags | OpenFlags::SQLITE_OPEN_NO_MUTEX,
-        "unix-excl",
-    )?;
+    let connection = Connection::open_with_flags_and_vfs(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX, "unix-excl")?;
     // The log stays, and with it the blocks that `reserve_log` took.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     connection.set_prepared_statement_cache_capacity(64);
@@ -55,8 +51,7 @@ fn reserve_log(path: &Path) -> io::Result<()> {
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
-        let connection =
-            connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
+        let connection = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
         connection.execute_batch(&format!(
             "PRAGMA journal_mode = WAL;
              PRAGMA synchronous = FULL;
@@ -115,16 +110,8 @@ mod tests {
         for known in [&[FIRST][..], &[FIRST, SECOND], &[FIRST, SECOND]] {
             migrate(&connection, known).unwrap();
         }
-        assert_eq!(
-            connection
-                .query_row("SELECT sum(a + b) FROM t", [], |row| row.get::<_, i64>(0))
-                .unwrap(),
-            15
-        );
-        assert!(matches!(
-            migrate(&connection, &[FIRST]),
-            Err(Error::TooNew { found: 2, known: 1 })
-        ));
+        assert_eq!(connection.query_row("SELECT sum(a + b) FROM t", [], |row| row.get::<_, i64>(0)).unwrap(), 15);
+        assert!(matches!(migrate(&connection, &[FIRST]), Err(Error::TooNew { found: 2, known: 1 })));
     }
 
     #[test]

@@ -7,9 +7,7 @@ use crate::{Result, Store};
 impl Store {
     /// Up to `limit` jobs that ended before `cutoff`.
     pub fn ended_before(&self, cutoff: Time, limit: u32) -> Result<Vec<JobId>> {
-        self.all("SELECT id FROM jobs WHERE ended_at < ? LIMIT ?", (cutoff.0, limit), |row| {
-            row.get().map(JobId)
-        })
+        self.all("SELECT id FROM jobs WHERE ended_at < ? LIMIT ?", (cutoff.0, limit), |row| row.get().map(JobId))
     }
 
     /// The jobs must be finished. Their ids are never given again.
@@ -26,16 +24,13 @@ impl Store {
             "DELETE FROM dependencies WHERE job = ?",
             "DELETE FROM events WHERE job = ?",
         ];
-        statements
-            .iter()
-            .try_for_each(|sql| jobs.iter().try_for_each(|job| self.execute(sql, [job.0])))
+        statements.iter().try_for_each(|sql| jobs.iter().try_for_each(|job| self.execute(sql, [job.0])))
     }
 
     /// Drops the environments and scripts that no job uses. It reads every job, so call it once
     /// after a round of pruning.
     pub fn prune_blobs(&mut self) -> Result<()> {
-        let in_use =
-            "SELECT environment FROM specs UNION SELECT script FROM specs WHERE script IS NOT NULL";
+        let in_use = "SELECT environment FROM specs UNION SELECT script FROM specs WHERE script IS NOT NULL";
         self.execute(&format!("DELETE FROM blobs WHERE id NOT IN ({in_use})"), [])
     }
 }

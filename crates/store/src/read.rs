@@ -56,7 +56,10 @@ impl Reader {
     ) -> Result<Vec<T>> {
         let mut found = Vec::new();
         self.each(sql, parameters, |row| {
-            read(row).map(|value| ControlFlow::Continue(found.push(value)))
+            read(row).map(|value| {
+                found.push(value);
+                ControlFlow::Continue(())
+            })
         })?;
         Ok(found)
     }
@@ -69,7 +72,10 @@ impl Reader {
     ) -> Result<Option<T>> {
         let mut found = None;
         self.each(sql, parameters, |row| {
-            read(row).map(|value| ControlFlow::Break(found = Some(value)))
+            read(row).map(|value| {
+                found = Some(value);
+                ControlFlow::Break(())
+            })
         })?;
         Ok(found)
     }
@@ -93,9 +99,7 @@ impl Reader {
     }
 
     pub fn job_with_key(&self, owner: UserId, key: &str) -> Result<Option<JobId>> {
-        self.one("SELECT job FROM specs WHERE submission_key = ?", [owned_key(owner, key)], |row| {
-            row.get().map(JobId)
-        })
+        self.one("SELECT job FROM specs WHERE submission_key = ?", [owned_key(owner, key)], |row| row.get().map(JobId))
     }
 
     pub fn find_job(&self, job: JobId) -> Result<Option<Job>> {
@@ -109,13 +113,11 @@ impl Reader {
 
     pub fn spec(&self, job: JobId) -> Result<Spec> {
         let read = |row: &mut Columns| Ok(serde_json::from_slice(row.bytes()?)?);
-        self.one("SELECT spec FROM specs WHERE job = ?", [job.0], read)?
-            .ok_or_else(|| missing("command"))
+        self.one("SELECT spec FROM specs WHERE job = ?", [job.0], read)?.ok_or_else(|| missing("command"))
     }
 
     pub fn environment(&self, job: JobId) -> Result<Environment> {
-        let id =
-            self.one("SELECT environment FROM specs WHERE job = ?", [job.0], |row| row.get())?;
+        let id = self.one("SELECT environment FROM specs WHERE job = ?", [job.0], |row| row.get())?;
         self.blob(id.ok_or_else(|| missing("environment"))?).map(Environment)
     }
 
@@ -132,11 +134,7 @@ impl Reader {
     /// All that a shepherd needs to start `tasks`.
     pub fn launch(&self, job: JobId, tasks: Tasks, queue: String) -> Result<Launch> {
         let read = |row: &mut Columns| {
-            Ok((
-                serde_json::from_slice::<Spec>(row.bytes()?)?,
-                row.get()?,
-                row.get::<Option<i64>>()?,
-            ))
+            Ok((serde_json::from_slice::<Spec>(row.bytes()?)?, row.get()?, row.get::<Option<i64>>()?))
         };
         let (spec, environment, script) = self
             .one("SELECT spec, environment, script FROM specs WHERE job = ?", [job.0], read)?
@@ -159,37 +157,19 @@ impl Reader {
             |row| {
                 let next = tasks.first + lines.len() as u32;
                 let skipped = next.checked_sub(row.get()?).ok_or_else(|| missing("line"))?;
-                let in_row = row
-                    .bytes()?
-                    .strip_suffix(b"\n")
-                    .ok_or_else(|| missing("line"))?
-                    .split(|byte| *byte == b'\n');
-                lines.extend(
-                    in_row.skip(skipped as usize).take(wanted - lines.len()).map(Bytes::from),
-                );
-                Ok(if lines.len() < wanted {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                })
+                let in_row =
+                    row.bytes()?.strip_suffix(b"\n").ok_or_else(|| missing("line"))?.split(|byte| *byte == b'\n');
+                lines.extend(in_row.skip(skipped as usize).take(wanted - lines.len()).map(Bytes::from));
+                Ok(if lines.len() < wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
             },
         )?;
         if lines.len() == wanted { Ok(lines) } else { Err(missing("line")) }
     }
 
     /// Up to `limit` unfinished spans that touch `tasks` and pass `keep`, in order.
-    pub fn spans(
-        &self,
-        job: JobId,
-        tasks: Tasks,
-        limit: usize,
-        keep: impl Fn(&Span) -> bool,
-    ) -> Result<Vec<Span>> {
-        let sql =
-            format!("SELECT {SPAN_COLUMNS} FROM spans WHERE job = ? AND last >= ? ORDER BY last");
-        self.touching(&sql, (job, tasks), limit, |row| {
-            row.span().map(|span| (span.tasks, keep(&span).then_some(span)))
-        })
+    pub fn spans(&self, job: JobId, tasks: Tasks, limit: usize, keep: impl Fn(&Span) -> bool) -> Result<Vec<Span>> {
+        let sql = format!("SELECT {SPAN_COLUMNS} FROM spans WHERE job = ? AND last >= ? ORDER BY last");
+        self.touching(&sql, (job, tasks), limit, |row| row.span().map(|span| (span.tasks, keep(&span).then_some(span))))
     }
 
     /// As `spans`, for the endings that no later attempt has replaced.
@@ -221,7 +201,8 @@ impl Reader {
             if covers.first > tasks.last || found.len() == limit {
                 return Ok(ControlFlow::Break(()));
             }
-            Ok(ControlFlow::Continue(found.extend(value)))
+            found.extend(value);
+            Ok(ControlFlow::Continue(()))
         })?;
         Ok(found)
     }
@@ -235,9 +216,7 @@ impl Reader {
                 .into_iter()
                 .map(|span| (span.tasks, span.place.state()));
             let endings = self.standing_endings(scope.job, tasks, usize::MAX, |_| true)?;
-            for (covers, state) in
-                spans.chain(endings.iter().map(|ending| (ending.tasks, ending.outcome.state())))
-            {
+            for (covers, state) in spans.chain(endings.iter().map(|ending| (ending.tasks, ending.outcome.state()))) {
                 *tally.of(state) += covers.overlap(tasks).map_or(0, Tasks::count);
             }
         }
@@ -246,9 +225,8 @@ impl Reader {
 
     /// The attempts of one task that were replaced by later ones, oldest first.
     pub fn earlier_attempts(&self, job: JobId, position: u32) -> Result<Vec<Ending>> {
-        let sql = format!(
-            "SELECT {ENDING_COLUMNS} FROM endings WHERE job = ? AND last = ? AND superseded ORDER BY attempt"
-        );
+        let sql =
+            format!("SELECT {ENDING_COLUMNS} FROM endings WHERE job = ? AND last = ? AND superseded ORDER BY attempt");
         self.all(&sql, (job.0, position), |row| row.ending())
     }
 
@@ -256,28 +234,17 @@ impl Reader {
         let sql = "SELECT sum(wall_micros), sum(cpu_micros), max(peak_memory_bytes) FROM endings
                    WHERE job = ? AND last BETWEEN ? AND ? AND NOT superseded AND failed_step IS NULL";
         let read = |row: &mut Columns| {
-            Ok(Usage {
-                wall_micros: row.get()?,
-                cpu_micros: row.get()?,
-                peak_memory_bytes: row.get()?,
-            })
+            Ok(Usage { wall_micros: row.get()?, cpu_micros: row.get()?, peak_memory_bytes: row.get()? })
         };
         self.one(sql, (job.0, tasks.first, tasks.last), read)?.ok_or_else(|| missing("usage"))
     }
 
     pub fn notes(&self, job: JobId) -> Result<Vec<Note>> {
-        self.all(
-            "SELECT at, kind, first, last FROM events WHERE job = ? ORDER BY number",
-            [job.0],
-            |row| {
-                let (at, kind) = (Time(row.get()?), row.word()?);
-                let tasks = row
-                    .get::<Option<u32>>()?
-                    .zip(row.get()?)
-                    .map(|(first, last)| Tasks { first, last });
-                Ok(Note { at, kind, tasks })
-            },
-        )
+        self.all("SELECT at, kind, first, last FROM events WHERE job = ? ORDER BY number", [job.0], |row| {
+            let (at, kind) = (Time(row.get()?), row.word()?);
+            let tasks = row.get::<Option<u32>>()?.zip(row.get()?).map(|(first, last)| Tasks { first, last });
+            Ok(Note { at, kind, tasks })
+        })
     }
 
     /// With whether each is met.
@@ -296,31 +263,15 @@ impl History for Reader {
         Ok(self.find_job(job)?)
     }
 
-    fn endings(
-        &self,
-        job: JobId,
-        tasks: Tasks,
-        states: &[State],
-    ) -> std::result::Result<Vec<Ending>, Refusal> {
-        Ok(self.standing_endings(job, tasks, usize::MAX, |ending| {
-            states.contains(&ending.outcome.state())
-        })?)
+    fn endings(&self, job: JobId, tasks: Tasks, states: &[State]) -> std::result::Result<Vec<Ending>, Refusal> {
+        Ok(self.standing_endings(job, tasks, usize::MAX, |ending| states.contains(&ending.outcome.state()))?)
     }
 
     fn unmet(&self, job: JobId) -> std::result::Result<Vec<Dependency>, Refusal> {
-        Ok(self
-            .dependencies(job)?
-            .into_iter()
-            .filter(|(_, met)| !met)
-            .map(|(dependency, _)| dependency)
-            .collect())
+        Ok(self.dependencies(job)?.into_iter().filter(|(_, met)| !met).map(|(dependency, _)| dependency).collect())
     }
 
     fn dependents(&self, job: JobId) -> std::result::Result<Vec<JobId>, Refusal> {
-        Ok(self.all(
-            "SELECT job FROM dependencies WHERE on_job = ? AND NOT met",
-            [job.0],
-            |row| row.get().map(JobId),
-        )?)
+        Ok(self.all("SELECT job FROM dependencies WHERE on_job = ? AND NOT met", [job.0], |row| row.get().map(JobId))?)
     }
 }

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use qyard_model::ledger::{Booking, Dependency, Ending, Job, Place, Span};
 use qyard_model::{
-    Exit, JobId, Outcome, QueueId, Run, Settings, ShepherdId, StartFailure, Tally, Tasks, Time,
-    UserId, limits,
+    Exit, JobId, Outcome, QueueId, Run, Settings, ShepherdId, StartFailure, Tally, Tasks, Time, UserId, limits,
 };
 use rusqlite::Row;
 use rusqlite::types::{FromSql, ValueRef};
@@ -16,8 +15,7 @@ use crate::{Error, Result};
 pub(crate) const JOB_COLUMNS: &str = "id, owner, fingerprint, submitted_at, queue, priority, cpus, time_limit_micros, \
     start_at, retries, at_once, state, reason, paused, held, queued, running, suspended, succeeded, failed, cancelled, \
     started_at, ended_at, exit_code, signal, end_reason";
-pub(crate) const SPAN_COLUMNS: &str =
-    "job, last, first, attempt, failures, place, shepherd, cpus, since";
+pub(crate) const SPAN_COLUMNS: &str = "job, last, first, attempt, failures, place, shepherd, cpus, since";
 pub(crate) const ENDING_COLUMNS: &str = "job, last, first, attempt, superseded, exit_code, signal, reason, ended_from, \
     started_at, ended_at, wall_micros, cpu_micros, peak_memory_bytes, stdout_bytes, stderr_bytes, failed_step, errno";
 pub(crate) const DEPENDENCY_COLUMNS: &str = "on_job, on_task, condition";
@@ -60,8 +58,7 @@ impl<'a> Columns<'a> {
 
     fn optional_word<T: FromStr>(&mut self) -> Result<Option<T>> {
         let text = self.value()?.as_str_or_null().map_err(damaged)?;
-        text.map(|text| text.parse().map_err(|_| damaged(format!("unknown word {text:?}"))))
-            .transpose()
+        text.map(|text| text.parse().map_err(|_| damaged(format!("unknown word {text:?}")))).transpose()
     }
 
     pub(crate) fn word<T: FromStr>(&mut self) -> Result<T> {
@@ -78,10 +75,7 @@ impl<'a> Columns<'a> {
 
     fn outcome(&mut self) -> Result<Outcome> {
         let (code, signal): (Option<u8>, Option<u8>) = (self.get()?, self.get()?);
-        Ok(Outcome {
-            exit: code.map(Exit::Code).or(signal.map(Exit::Signal)),
-            reason: self.optional_word()?,
-        })
+        Ok(Outcome { exit: code.map(Exit::Code).or(signal.map(Exit::Signal)), reason: self.optional_word()? })
     }
 
     pub(crate) fn job(&mut self) -> Result<Job> {
@@ -94,9 +88,7 @@ impl<'a> Columns<'a> {
             settings: Settings {
                 priority: self.get()?,
                 cpus: self.get()?,
-                time_limit: self
-                    .get::<Option<i64>>()?
-                    .map(|micros| Duration::from_micros(micros.unsigned_abs())),
+                time_limit: self.get::<Option<i64>>()?.map(|micros| Duration::from_micros(micros.unsigned_abs())),
                 start_at: self.time()?,
                 retries: self.get()?,
                 at_once: self.get()?,
@@ -115,8 +107,7 @@ impl<'a> Columns<'a> {
             },
             started_at: self.time()?,
             ended_at: self.time()?,
-            outcome: Some(self.outcome()?)
-                .filter(|outcome| outcome.exit.is_some() || outcome.reason.is_some()),
+            outcome: Some(self.outcome()?).filter(|outcome| outcome.exit.is_some() || outcome.reason.is_some()),
         };
         let is_sound = job.settings.cpus > 0
             && job.settings.at_once != Some(0)
@@ -126,8 +117,7 @@ impl<'a> Columns<'a> {
     }
 
     pub(crate) fn span(&mut self) -> Result<Span> {
-        let (job, tasks, attempt, failures) =
-            (JobId(self.get()?), self.tasks()?, self.get()?, self.get()?);
+        let (job, tasks, attempt, failures) = (JobId(self.get()?), self.tasks()?, self.get()?, self.get()?);
         let place = match self.text()? {
             "held" => Place::Held,
             "queued" => Place::Queued,
@@ -135,14 +125,12 @@ impl<'a> Columns<'a> {
                 let booking = Booking { shepherd: ShepherdId(self.get()?), cpus: self.get()? };
                 match (word, self.time()?) {
                     ("granted", _) => Place::Granted(booking),
-                    ("running" | "suspended" | "cancelling", Some(since)) if tasks.count() == 1 => {
-                        Place::Running {
-                            booking,
-                            since,
-                            suspended: word == "suspended",
-                            cancelling: word == "cancelling",
-                        }
-                    }
+                    ("running" | "suspended" | "cancelling", Some(since)) if tasks.count() == 1 => Place::Running {
+                        booking,
+                        since,
+                        suspended: word == "suspended",
+                        cancelling: word == "cancelling",
+                    },
                     _ => return Err(damaged(format!("unknown place {word:?}"))),
                 }
             }
@@ -172,19 +160,12 @@ impl<'a> Columns<'a> {
             peak_memory_bytes: self.get()?,
             stdout_bytes: self.get()?,
             stderr_bytes: self.get()?,
-            start_failure: self
-                .optional_word()?
-                .zip(self.get()?)
-                .map(|(step, errno)| StartFailure { step, errno }),
+            start_failure: self.optional_word()?.zip(self.get()?).map(|(step, errno)| StartFailure { step, errno }),
         }))
     }
 
     pub(crate) fn dependency(&mut self) -> Result<Dependency> {
-        Ok(Dependency {
-            on: JobId(self.get()?),
-            task: self.get::<i64>()?.try_into().ok(),
-            condition: self.word()?,
-        })
+        Ok(Dependency { on: JobId(self.get()?), task: self.get::<i64>()?.try_into().ok(), condition: self.word()? })
     }
 }
 

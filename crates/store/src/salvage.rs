@@ -17,14 +17,9 @@ pub fn salvage(path: &Path, damaged: &Store) -> Result<PathBuf> {
     }
     let mut fresh = Store::open(&fresh_path)?;
     let mut lost_dependencies = false;
-    for table in fresh
-        .all("SELECT name FROM sqlite_schema WHERE type = 'table'", [], |row| row.get::<String>())?
-    {
-        let key = fresh.all(
-            "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk",
-            [&table],
-            |row| row.get::<String>(),
-        )?;
+    for table in fresh.all("SELECT name FROM sqlite_schema WHERE type = 'table'", [], |row| row.get::<String>())? {
+        let key = fresh
+            .all("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", [&table], |row| row.get::<String>())?;
         // Read from both ends, which gets all but the pages between the first and last bad one.
         for direction in [" ASC", " DESC"] {
             let order: Vec<_> = key.iter().map(|column| format!("{column}{direction}")).collect();
@@ -58,12 +53,10 @@ pub fn salvage(path: &Path, damaged: &Store) -> Result<PathBuf> {
 fn copy_rows(from: &Store, to: &Store, table: &str, order: &str) -> Result<()> {
     let mut select = from.connection.prepare(&format!("SELECT * FROM {table} ORDER BY {order}"))?;
     let columns = select.column_count();
-    let insert =
-        format!("INSERT OR IGNORE INTO {table} VALUES ({})", vec!["?"; columns].join(", "));
+    let insert = format!("INSERT OR IGNORE INTO {table} VALUES ({})", vec!["?"; columns].join(", "));
     let mut rows = select.query([])?;
     while let Some(row) = rows.next()? {
-        let values: Vec<Value> =
-            (0..columns).map(|column| row.get(column)).collect::<rusqlite::Result<_>>()?;
+        let values: Vec<Value> = (0..columns).map(|column| row.get(column)).collect::<rusqlite::Result<_>>()?;
         match to.execute(&insert, rusqlite::params_from_iter(values)) {
             Err(crate::Error::Sqlite(error))
                 if error.sqlite_error_code() == Some(rusqlite::ErrorCode::ConstraintViolation) => {}

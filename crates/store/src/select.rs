@@ -38,9 +38,7 @@ impl Selected {
     }
 
     pub fn contains(&self, job: JobId) -> bool {
-        self.ranges
-            .get(self.ranges.partition_point(|(_, high)| *high < job))
-            .is_some_and(|(low, _)| *low <= job)
+        self.ranges.get(self.ranges.partition_point(|(_, high)| *high < job)).is_some_and(|(low, _)| *low <= job)
     }
 }
 
@@ -63,45 +61,30 @@ impl Reader {
                 .one("SELECT 1 FROM jobs WHERE id = ?", [job.0], |_| Ok(job))?
                 .ok_or_else(|| Refusal::no_such_job(job))?,
             JobRef::Last => self
-                .one("SELECT id FROM jobs WHERE owner = ? ORDER BY id DESC", [caller.0], |row| {
-                    row.get().map(JobId)
-                })?
+                .one("SELECT id FROM jobs WHERE owner = ? ORDER BY id DESC", [caller.0], |row| row.get().map(JobId))?
                 .ok_or_else(|| {
-                    Refusal::not_found(
-                        "there is no last job: you have none; `qyard submit COMMAND` queues one",
-                    )
+                    Refusal::not_found("there is no last job: you have none; `qyard submit COMMAND` queues one")
                 })?,
             JobRef::Range(..) => {
                 return Err(Refusal::invalid(format!("{target} is several jobs; name one")).into());
             }
         };
         let Some((low, high)) = target.indices else { return Ok((job, Tasks::ALL)) };
-        let indices = self
-            .spec(job)?
-            .array
-            .ok_or_else(|| Refusal::not_found(format!("job {job} is not an array")))?;
-        let no_such_task = || {
-            Refusal::not_found(format!(
-                "there is no task {target}; job {job} has the tasks {indices}"
-            ))
-        };
+        let indices = self.spec(job)?.array.ok_or_else(|| Refusal::not_found(format!("job {job} is not an array")))?;
+        let no_such_task =
+            || Refusal::not_found(format!("there is no task {target}; job {job} has the tasks {indices}"));
         Ok((job, indices.between(low, high).ok_or_else(no_such_task)?))
     }
 
     /// No targets at all mean every job.
     pub fn select(&self, caller: UserId, targets: &[Target]) -> Result<Selected> {
-        let mut ranges =
-            if targets.is_empty() { vec![(JobId::MIN, JobId::MAX)] } else { Vec::new() };
+        let mut ranges = if targets.is_empty() { vec![(JobId::MIN, JobId::MAX)] } else { Vec::new() };
         let (mut named, mut refused) = (BTreeMap::<JobId, Vec<(u32, u32)>>::new(), Vec::new());
         for &target in targets {
             let found = match target.jobs {
                 JobRef::Range(low, high) => self
-                    .one("SELECT 1 FROM jobs WHERE id BETWEEN ? AND ?", (low.0, high.0), |_| {
-                        Ok((low, high))
-                    })?
-                    .ok_or_else(|| {
-                        Refusal::not_found(format!("there is no job from {low} to {high}")).into()
-                    }),
+                    .one("SELECT 1 FROM jobs WHERE id BETWEEN ? AND ?", (low.0, high.0), |_| Ok((low, high)))?
+                    .ok_or_else(|| Refusal::not_found(format!("there is no job from {low} to {high}")).into()),
                 _ => self.resolve(caller, target).map(|(job, tasks)| {
                     named.entry(job).or_default().push((tasks.first, tasks.last));
                     (job, job)
@@ -114,21 +97,14 @@ impl Reader {
             }
         }
         let scope = |(job, parts)| {
-            let tasks =
-                merged(parts).into_iter().map(|(first, last)| Tasks { first, last }).collect();
+            let tasks = merged(parts).into_iter().map(|(first, last)| Tasks { first, last }).collect();
             (job, Scope { job, tasks, named: true })
         };
-        Ok(Selected {
-            ranges: merged(ranges),
-            named: named.into_iter().map(scope).collect(),
-            refused,
-        })
+        Ok(Selected { ranges: merged(ranges), named: named.into_iter().map(scope).collect(), refused })
     }
 
     pub fn unfinished(&self) -> Result<Vec<JobId>> {
-        self.all("SELECT id FROM jobs INDEXED BY jobs_by_end WHERE ended_at IS NULL", [], |row| {
-            row.get().map(JobId)
-        })
+        self.all("SELECT id FROM jobs INDEXED BY jobs_by_end WHERE ended_at IS NULL", [], |row| row.get().map(JobId))
     }
 
     /// Visits the matching jobs in order of id until `visit` breaks.
@@ -139,8 +115,7 @@ impl Reader {
         mut visit: impl FnMut(Listed) -> ControlFlow<()>,
     ) -> Result<()> {
         let mut flow = ControlFlow::Continue(());
-        let rest =
-            if filter.unfinished { "AND ended_at IS NULL ORDER BY id" } else { "ORDER BY id" };
+        let rest = if filter.unfinished { "AND ended_at IS NULL ORDER BY id" } else { "ORDER BY id" };
         for &range in ranges {
             self.matching(range, filter, rest, |listed| {
                 flow = visit(listed);
@@ -154,17 +129,8 @@ impl Reader {
     }
 
     /// Visits the matching finished jobs, from the latest to end, until `visit` breaks.
-    pub fn scan_latest_finished(
-        &self,
-        filter: &Filter,
-        visit: impl FnMut(Listed) -> ControlFlow<()>,
-    ) -> Result<()> {
-        self.matching(
-            (JobId::MIN, JobId::MAX),
-            filter,
-            "AND ended_at IS NOT NULL ORDER BY ended_at DESC",
-            visit,
-        )
+    pub fn scan_latest_finished(&self, filter: &Filter, visit: impl FnMut(Listed) -> ControlFlow<()>) -> Result<()> {
+        self.matching((JobId::MIN, JobId::MAX), filter, "AND ended_at IS NOT NULL ORDER BY ended_at DESC", visit)
     }
 
     fn matching(
@@ -175,8 +141,7 @@ impl Reader {
         mut visit: impl FnMut(Listed) -> ControlFlow<()>,
     ) -> Result<()> {
         // Left to itself the planner goes by the range of ids, which reads all of history.
-        let index =
-            if rest.contains("ended_at") { "INDEXED BY jobs_by_end" } else { "NOT INDEXED" };
+        let index = if rest.contains("ended_at") { "INDEXED BY jobs_by_end" } else { "NOT INDEXED" };
         let sql = format!(
             "SELECT {JOB_COLUMNS}, is_array, name, summary FROM jobs {index}
              WHERE id BETWEEN ?1 AND ?2 AND (?3 IS NULL OR owner = ?3) AND (?4 IS NULL OR queue = ?4)

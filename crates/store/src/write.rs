@@ -63,19 +63,27 @@ impl Store {
             ),
             Change::Amended(job, amendment) => {
                 self.execute("UPDATE jobs SET name = ? WHERE id = ?", (&amendment.name.0, job.0))?;
-                let owner = UserId(self.connection.query_row("SELECT owner FROM jobs WHERE id = ?", [job.0], |row| row.get(0))?);
-                let environment = amendment.environment.as_ref().map(|block| self.intern(owner, &block.0)).transpose()?;
+                let owner =
+                    UserId(
+                        self.connection.query_row("SELECT owner FROM jobs WHERE id = ?", [job.0], |row| row.get(0))?,
+                    );
+                let environment =
+                    amendment.environment.as_ref().map(|block| self.intern(owner, &block.0)).transpose()?;
                 self.execute(
                     "UPDATE specs SET spec = ?, environment = coalesce(?, environment) WHERE job = ?",
                     (serde_json::to_string(&amendment.spec)?, environment, job.0),
                 )
             }
             Change::Span(span) => self.write_span(span),
-            Change::SpanGone((job, last)) => self.execute("DELETE FROM spans WHERE job = ? AND last = ?", (job.0, last)),
+            Change::SpanGone((job, last)) => {
+                self.execute("DELETE FROM spans WHERE job = ? AND last = ?", (job.0, last))
+            }
             Change::Ended(ending) => self.insert_ending(ending),
             Change::Reopened(ending) => {
                 let sql = match ending.from {
-                    EndedFrom::Shepherd => "UPDATE endings SET superseded = 1 WHERE job = ? AND last = ? AND attempt = ?",
+                    EndedFrom::Shepherd => {
+                        "UPDATE endings SET superseded = 1 WHERE job = ? AND last = ? AND attempt = ?"
+                    }
                     _ => "DELETE FROM endings WHERE job = ? AND last = ? AND attempt = ?",
                 };
                 self.execute(sql, (ending.job.0, ending.tasks.last, ending.attempt))
@@ -101,11 +109,17 @@ impl Store {
                  exit_code, signal, end_reason, id, owner, fingerprint, submitted_at, is_array, name, summary)
              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             job,
-            params![job.owner.0, job.fingerprint, job.submitted_at.0, spec.array.is_some(), spec.name.0, payload.summary],
+            params![
+                job.owner.0,
+                job.fingerprint,
+                job.submitted_at.0,
+                spec.array.is_some(),
+                spec.name.0,
+                payload.summary
+            ],
         )?;
         let environment = self.intern(job.owner, &payload.environment.0)?;
-        let script =
-            payload.script.as_ref().map(|script| self.intern(job.owner, script)).transpose()?;
+        let script = payload.script.as_ref().map(|script| self.intern(job.owner, script)).transpose()?;
         let key = payload.key.as_ref().map(|key| owned_key(job.owner, key));
         self.execute(
             "INSERT INTO specs VALUES (?, ?, ?, ?, ?)",
@@ -196,16 +210,10 @@ impl Store {
         let mut first = 0;
         while !lines.is_empty() {
             let start = LINES_PER_ROW_BYTES.min(lines.len() - 1);
-            let end = lines[start..]
-                .iter()
-                .position(|byte| *byte == b'\n')
-                .map_or(lines.len(), |at| start + at + 1);
+            let end = lines[start..].iter().position(|byte| *byte == b'\n').map_or(lines.len(), |at| start + at + 1);
             let (row, rest) = lines.split_at(end);
             let count = row.iter().filter(|byte| **byte == b'\n').count() as i64;
-            self.execute(
-                "INSERT INTO lines VALUES (?, ?, ?, ?)",
-                (job.0, first + count - 1, first, row),
-            )?;
+            self.execute("INSERT INTO lines VALUES (?, ?, ?, ?)", (job.0, first + count - 1, first, row))?;
             (first, lines) = (first + count, rest);
         }
         Ok(())
@@ -214,9 +222,7 @@ impl Store {
     fn intern(&self, owner: UserId, content: &[u8]) -> Result<i64> {
         let hash = blake3::hash(content);
         let key = (owner.0, hash.as_slice());
-        if let Some(id) =
-            self.one("SELECT id FROM blobs WHERE owner = ? AND hash = ?", key, |row| row.get())?
-        {
+        if let Some(id) = self.one("SELECT id FROM blobs WHERE owner = ? AND hash = ?", key, |row| row.get())? {
             return Ok(id);
         }
         self.execute("INSERT INTO blobs VALUES (NULL, ?, ?, ?)", (key.0, key.1, content))?;

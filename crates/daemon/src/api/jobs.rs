@@ -8,8 +8,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use qyard_model::api::{
-    Control, ControlResult, Listing, Prune, Pruned, Selection, Submission, Submitted, TaskQuery,
-    TaskRow,
+    Control, ControlResult, Listing, Prune, Pruned, Selection, Submission, Submitted, TaskQuery, TaskRow,
 };
 use qyard_model::{JobId, Refusal, UserId};
 use qyard_store::{Filter, Reader};
@@ -32,22 +31,12 @@ pub(super) async fn submit(
     Ok((StatusCode::CREATED, Json(Submitted { id })))
 }
 
-pub(super) async fn choose(
-    site: &Arc<Site>,
-    caller: UserId,
-    selection: Selection,
-) -> Result<Box<Chosen>, Refusal> {
+pub(super) async fn choose(site: &Arc<Site>, caller: UserId, selection: Selection) -> Result<Box<Chosen>, Refusal> {
     if selection.is_empty() {
         return Err(Refusal::invalid("say which jobs: by id, by a filter, or all"));
     }
     let (site, names_user) = (site.clone(), selection.user.is_some());
-    let look_up = move || {
-        Ok(Box::new(Chosen {
-            caller,
-            filter: site.filter(caller, &selection)?,
-            ids: selection.ids,
-        }))
-    };
+    let look_up = move || Ok(Box::new(Chosen { caller, filter: site.filter(caller, &selection)?, ids: selection.ids }));
     if names_user { blocking(look_up).await } else { look_up() }
 }
 
@@ -128,8 +117,7 @@ pub(super) async fn list(
     Ok(streamed(JSON_LINES, |pipe| async move {
         while !remaining.is_empty() {
             let filter = filter.clone();
-            let next = site
-                .read_committed(move |site, reader| next_page(site, reader, &filter, remaining));
+            let next = site.read_committed(move |site, reader| next_page(site, reader, &filter, remaining));
             (page, remaining) = tokio::join!(next, pipe.send(page)).0?;
         }
         pipe.send(page).await;
@@ -138,11 +126,7 @@ pub(super) async fn list(
 }
 
 /// The ids are fixed at the start, so that a job that ends while the list is read stays in it.
-fn ranges(
-    reader: &Reader,
-    chosen: &Chosen,
-    latest_finished: Option<u32>,
-) -> Result<Remaining, Refusal> {
+fn ranges(reader: &Reader, chosen: &Chosen, latest_finished: Option<u32>) -> Result<Remaining, Refusal> {
     let selected = reader.select(chosen.caller, &chosen.ids)?;
     selected.refused.first().cloned().map_or(Ok(()), Err)?;
     let Some(count) = latest_finished else { return Ok(selected.ranges) };
@@ -151,7 +135,8 @@ fn ranges(
         if ids.len() == count as usize {
             return ControlFlow::Break(());
         }
-        ControlFlow::Continue(ids.extend(selected.contains(listed.job.id).then_some(listed.job.id)))
+        ids.extend(selected.contains(listed.job.id).then_some(listed.job.id));
+        ControlFlow::Continue(())
     })?;
     ids.extend(reader.unfinished()?.into_iter().filter(|job| selected.contains(*job)));
     ids.sort();
@@ -167,9 +152,11 @@ fn next_page(
     let (mut page, mut next) = (Vec::new(), None);
     reader.scan(&remaining, filter, |listed| {
         if page.len() >= PAGE_BYTES {
-            return ControlFlow::Break(next = Some(listed.job.id));
+            next = Some(listed.job.id);
+            return ControlFlow::Break(());
         }
-        ControlFlow::Continue(push_line(&mut page, &views::row(site, &listed)))
+        push_line(&mut page, &views::row(site, &listed));
+        ControlFlow::Continue(())
     })?;
     let Some(next) = next else { return Ok((page, Vec::new())) };
     remaining.retain(|(_, high)| *high >= next);

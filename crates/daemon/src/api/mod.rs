@@ -48,7 +48,11 @@ pub(crate) fn serve(
         .route("/v1/control", post(jobs::control))
         .route("/v1/prune", post(jobs::prune))
         .route("/v1/wait", post(wait::wait))
-        .fallback(async || Rejection(Refusal::not_found("this daemon does not know that request; `qyard daemon stop` lets a newer one start")))
+        .fallback(async || {
+            Rejection(Refusal::not_found(
+                "this daemon does not know that request; `qyard daemon stop` lets a newer one start",
+            ))
+        })
         .with_state(site);
     Ok(async move {
         loop {
@@ -135,14 +139,10 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Sent<T> {
     type Rejection = Rejection;
 
     async fn from_request(request: Request, _: &S) -> Answer<Self> {
-        let announced = request
-            .headers()
-            .get(header::CONTENT_LENGTH)
-            .and_then(|length| length.to_str().ok()?.parse().ok());
+        let announced =
+            request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
         limits::check_size("the request", announced.unwrap_or(0), limits::REQUEST_BYTES)?;
-        let body = axum::body::to_bytes(request.into_body(), limits::REQUEST_BYTES)
-            .await
-            .map_err(malformed)?;
+        let body = axum::body::to_bytes(request.into_body(), limits::REQUEST_BYTES).await.map_err(malformed)?;
         let is_small = body.len() <= SMALL_REQUEST_BYTES;
         let parse = move || serde_json::from_slice(&body).map(Self).map_err(malformed);
         if is_small { parse() } else { blocking(parse).await }
@@ -190,10 +190,7 @@ where
             },
         }
     });
-    (
-        [(header::CONTENT_TYPE, content_type)],
-        Body::from_stream(tokio_stream::wrappers::ReceiverStream::new(receiver)),
-    )
+    ([(header::CONTENT_TYPE, content_type)], Body::from_stream(tokio_stream::wrappers::ReceiverStream::new(receiver)))
         .into_response()
 }
 

@@ -33,23 +33,16 @@ pub(super) async fn output(
     let found = site.read(move |site, reader| {
         let (job, tasks) = reader.resolve(caller, target)?;
         let subject = Subject::read(reader, job)?;
-        let position = subject
-            .single(tasks)
-            .ok_or_else(|| Refusal::invalid(format!("{target} is several tasks; name one")))?;
-        let latest = subject
-            .tasks(reader, Tasks::one(position), TaskQuery::default())?
-            .pop()
-            .map_or(1, |task| task.attempt);
+        let position =
+            subject.single(tasks).ok_or_else(|| Refusal::invalid(format!("{target} is several tasks; name one")))?;
+        let latest =
+            subject.tasks(reader, Tasks::one(position), TaskQuery::default())?.pop().map_or(1, |task| task.attempt);
         let id = AttemptId { job, position, attempt: query.attempt.unwrap_or(latest) };
         if !(1..=latest).contains(&id.attempt) {
-            return Err(Refusal::not_found(format!(
-                "{target} has no attempt {}; its latest is {latest}",
-                id.attempt
-            )));
+            return Err(Refusal::not_found(format!("{target} has no attempt {}; its latest is {latest}", id.attempt)));
         }
         let source = Source::find(site, reader, id, query)?;
-        let file =
-            output::open(&source.path).map_err(|error| Refusal::conflict(error.to_string()))?;
+        let file = output::open(&source.path).map_err(|error| Refusal::conflict(error.to_string()))?;
         Ok((id, source, file))
     });
     let (id, source, file) = found.await?;
@@ -70,12 +63,7 @@ struct Source {
 }
 
 impl Source {
-    fn find(
-        site: &Site,
-        reader: &Reader,
-        id: AttemptId,
-        query: OutputQuery,
-    ) -> Result<Self, Refusal> {
+    fn find(site: &Site, reader: &Reader, id: AttemptId, query: OutputQuery) -> Result<Self, Refusal> {
         let subject = Subject::read(reader, id.job)?;
         let task = subject
             .tasks(reader, Tasks::one(id.position), TaskQuery::default())?
@@ -95,10 +83,7 @@ impl Source {
             _ => Stage::Over,
         };
         Ok(Self {
-            path: named.map_or_else(
-                || output::path(&site.home, id, query.stream),
-                |path| path.as_path().into(),
-            ),
+            path: named.map_or_else(|| output::path(&site.home, id, query.stream), |path| path.as_path().into()),
             stage,
         })
     }
@@ -118,10 +103,7 @@ impl Follower {
         let mut pause = LOOK_EVERY.0;
         loop {
             // The stage was read before the file, so once it is over nothing can be missed.
-            let has_grown = self
-                .send_new(&pipe)
-                .await
-                .map_err(|error| Refusal::unavailable(error.to_string()))?;
+            let has_grown = self.send_new(&pipe).await.map_err(|error| Refusal::unavailable(error.to_string()))?;
             if !self.query.follow || self.source.stage == Stage::Over {
                 return Ok(());
             }

@@ -28,9 +28,7 @@ pub(super) async fn wait(
     Sent(selection): Sent<Selection>,
 ) -> Answer<Response> {
     if !selection.states.is_empty() {
-        return Err(
-            Refusal::invalid("a wait cannot select by state, since that is what changes").into()
-        );
+        return Err(Refusal::invalid("a wait cannot select by state, since that is what changes").into());
     }
     let chosen = choose(&site, caller, selection).await?;
     let filter = chosen.filter.clone();
@@ -61,11 +59,10 @@ impl Awaited {
     /// Each matching job's tally, of only the tasks that are awaited.
     fn tallies(&self, reader: &Reader, unfinished: bool) -> Result<Vec<(JobId, Tally)>, Refusal> {
         let mut found = Vec::new();
-        reader.scan(
-            &self.selected.ranges,
-            &Filter { unfinished, ..self.filter.clone() },
-            |listed| ControlFlow::Continue(found.push((listed.job.id, listed.job.tally))),
-        )?;
+        reader.scan(&self.selected.ranges, &Filter { unfinished, ..self.filter.clone() }, |listed| {
+            found.push((listed.job.id, listed.job.tally));
+            ControlFlow::Continue(())
+        })?;
         for (job, tally) in &mut found {
             if let Some(scope) = self.partial_scope(*job) {
                 *tally = reader.tally(scope)?;
@@ -79,11 +76,8 @@ impl Awaited {
     }
 
     fn look(&self, reader: &Reader) -> Result<Finding, Refusal> {
-        let open: HashMap<_, _> = self
-            .tallies(reader, true)?
-            .into_iter()
-            .filter(|(_, tally)| tally.unfinished() > 0)
-            .collect();
+        let open: HashMap<_, _> =
+            self.tallies(reader, true)?.into_iter().filter(|(_, tally)| tally.unfinished() > 0).collect();
         if !open.is_empty() {
             return Ok(Finding::Unfinished(open));
         }
@@ -94,9 +88,7 @@ impl Awaited {
         let mut progress = Progress { done: true, ..Progress::default() };
         for (job, tally) in tallies {
             count(&mut progress, &Tally::default(), &tally);
-            if tally.failed + tally.cancelled > 0
-                && progress.unsuccessful.len() < UNSUCCESSFUL_NAMED
-            {
+            if tally.failed + tally.cancelled > 0 && progress.unsuccessful.len() < UNSUCCESSFUL_NAMED {
                 progress.unsuccessful.push(job);
             }
         }
@@ -129,11 +121,12 @@ impl Waiter {
         loop {
             let awaited = self.awaited.clone();
             match self.site.read_committed(move |_, reader| awaited.look(reader)).await? {
-                Finding::Done(progress) => return Ok(send(&pipe, &progress).await),
+                Finding::Done(progress) => {
+                    send(&pipe, &progress).await;
+                    return Ok(());
+                }
                 Finding::Unfinished(open) => {
-                    self.open
-                        .values()
-                        .for_each(|old| count(&mut self.progress, old, &Tally::default()));
+                    self.open.values().for_each(|old| count(&mut self.progress, old, &Tally::default()));
                     open.values().for_each(|new| count(&mut self.progress, &Tally::default(), new));
                     self.open = open;
                 }
@@ -165,9 +158,7 @@ impl Waiter {
     async fn update(&mut self, job: &Job) -> Result<(), Refusal> {
         let Some(old) = self.open.remove(&job.id) else { return Ok(()) };
         let new = match self.awaited.partial_scope(job.id).cloned() {
-            Some(scope) => {
-                self.site.read_committed(move |_, reader| Ok(reader.tally(&scope)?)).await?
-            }
+            Some(scope) => self.site.read_committed(move |_, reader| Ok(reader.tally(&scope)?)).await?,
             None => job.tally,
         };
         count(&mut self.progress, &old, &new);

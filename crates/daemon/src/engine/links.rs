@@ -80,22 +80,15 @@ impl Links {
             if let Some(connection) = until(|| std::future::ready(connect())).await {
                 link.relay(connection, orders).await;
             }
-            until(|| {
-                std::future::ready(
-                    journal::is_shepherd_alive(home, id).map(|alive| (!alive).then_some(())),
-                )
-            })
-            .await;
+            until(|| std::future::ready(journal::is_shepherd_alive(home, id).map(|alive| (!alive).then_some(()))))
+                .await;
             link.tell(link.bury(None).await);
         });
         self.send(id, Order::Recall);
     }
 
-    fn attend<F>(
-        &mut self,
-        id: ShepherdId,
-        task: impl FnOnce(Link, mpsc::UnboundedReceiver<Order>) -> F,
-    ) where
+    fn attend<F>(&mut self, id: ShepherdId, task: impl FnOnce(Link, mpsc::UnboundedReceiver<Order>) -> F)
+    where
         F: Future<Output = ()> + Send + 'static,
     {
         let (sender, orders) = mpsc::unbounded_channel();
@@ -131,14 +124,8 @@ impl Link {
     }
 
     /// Returns when the connection has ended. The shepherd then starts nothing more.
-    async fn relay(
-        &self,
-        connection: std::os::unix::net::UnixStream,
-        mut orders: mpsc::UnboundedReceiver<Order>,
-    ) {
-        let Ok(mut stream) =
-            connection.set_nonblocking(true).and_then(|()| UnixStream::from_std(connection))
-        else {
+    async fn relay(&self, connection: std::os::unix::net::UnixStream, mut orders: mpsc::UnboundedReceiver<Order>) {
+        let Ok(mut stream) = connection.set_nonblocking(true).and_then(|()| UnixStream::from_std(connection)) else {
             return;
         };
         let (mut reader, mut writer) = stream.split();
@@ -168,14 +155,9 @@ impl Link {
         let (home, id) = (&self.site.home, self.id);
         let contents = until(|| std::future::ready(journal::read(home, id).map(Some))).await;
         if contents.unfinished().is_some() || !contents.is_whole {
-            tracing::warn!(
-                shepherd = id.0,
-                job = contents.unfinished().map(|id| id.job.0),
-                "a shepherd was lost"
-            );
+            tracing::warn!(shepherd = id.0, job = contents.unfinished().map(|id| id.job.0), "a shepherd was lost");
             if let Some(mark) = mark.or(contents.mark) {
-                until(|| blocking(move || mark.kill_bearers().map(|found| (!found).then_some(()))))
-                    .await;
+                until(|| blocking(move || mark.kill_bearers().map(|found| (!found).then_some(())))).await;
             }
         }
         remains(home, id, contents)
@@ -186,9 +168,7 @@ impl Link {
 pub(super) fn remains(home: &Home, id: ShepherdId, contents: journal::Contents) -> News {
     if let Some(attempt) = contents.unfinished() {
         // This fails if the shepherd had already done it.
-        Stream::BOTH
-            .into_iter()
-            .for_each(|stream| drop(output::publish(home, id, attempt, stream)));
+        Stream::BOTH.into_iter().for_each(|stream| drop(output::publish(home, id, attempt, stream)));
     }
     let fate = if contents.is_whole { Fate::Exited } else { Fate::Untraceable };
     News { reports: contents.reports, fate: Some(fate), fault: None }

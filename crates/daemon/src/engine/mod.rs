@@ -109,13 +109,9 @@ impl Engine {
         })
     }
 
-    pub(crate) async fn run(
-        mut self: Box<Self>,
-        mut inbox: mpsc::UnboundedReceiver<Input>,
-    ) -> std::io::Result<()> {
+    pub(crate) async fn run(mut self: Box<Self>, mut inbox: mpsc::UnboundedReceiver<Input>) -> std::io::Result<()> {
         let alarm = machine::Alarm::new()?;
-        let (mut ringing, mut rings) =
-            (pipe::Receiver::from_owned_fd_unchecked(alarm.descriptor()?)?, [0; 8]);
+        let (mut ringing, mut rings) = (pipe::Receiver::from_owned_fd_unchecked(alarm.descriptor()?)?, [0; 8]);
         let (mut inputs, mut alarm_at) = (Vec::new(), None);
         loop {
             let batch = std::mem::take(&mut inputs);
@@ -124,9 +120,10 @@ impl Engine {
             } else {
                 self.turn(batch);
             }
-            if self.stop_by.is_some_and(|by| {
-                by <= Instant::now() || !self.core.as_ref().is_some_and(Core::is_recalling)
-            }) {
+            if self
+                .stop_by
+                .is_some_and(|by| by <= Instant::now() || !self.core.as_ref().is_some_and(Core::is_recalling))
+            {
                 return Ok(());
             }
 
@@ -134,8 +131,7 @@ impl Engine {
             if std::mem::replace(&mut alarm_at, due) != due {
                 alarm.set(due)?;
             }
-            let deadline =
-                [self.commit_by, self.stop_by, self.trouble.deadline()].into_iter().flatten().min();
+            let deadline = [self.commit_by, self.stop_by, self.trouble.deadline()].into_iter().flatten().min();
             tokio::select! {
                 biased;
                 _ = inbox.recv_many(&mut inputs, INPUTS_PER_TURN) => {}
@@ -182,9 +178,7 @@ impl Engine {
                 return self.answer(reply, |engine| engine.prune(&chosen));
             }
             Input::Sync(reply) => self.syncs.push(reply),
-            Input::Shepherd { generation, id, news } if self.links.is_current(generation) => {
-                self.hear(now, id, news)
-            }
+            Input::Shepherd { generation, id, news } if self.links.is_current(generation) => self.hear(now, id, news),
             Input::Shepherd { .. } => {}
             Input::Stop => drop(self.stop_by.get_or_insert(Instant::now() + STOP_WITHIN)),
         }
@@ -213,11 +207,7 @@ impl Engine {
         self.store.apply(&changes)?;
         if self.site.commits.receiver_count() > 0 {
             self.changed.extend(changes.into_iter().filter_map(|change| {
-                if let Change::Job(job) | Change::Submitted(job, _) = change {
-                    Some(*job)
-                } else {
-                    None
-                }
+                if let Change::Job(job) | Change::Submitted(job, _) = change { Some(*job) } else { None }
             }));
         }
         Ok(())
@@ -240,12 +230,10 @@ impl Engine {
         }
         self.prune_by_age(now)?;
 
-        let is_awaited = !(self.answers.is_empty()
-            && self.syncs.is_empty()
-            && self.orders.is_empty()
-            && self.forgotten.is_empty())
-            || self.changed.iter().any(|job| job.state.is_final())
-            || self.stop_by.is_some();
+        let is_awaited =
+            !(self.answers.is_empty() && self.syncs.is_empty() && self.orders.is_empty() && self.forgotten.is_empty())
+                || self.changed.iter().any(|job| job.state.is_final())
+                || self.stop_by.is_some();
         if is_awaited || self.commit_by.is_some_and(|by| by <= Instant::now()) {
             self.commit()?;
         } else if self.store.has_uncommitted() {
@@ -268,10 +256,9 @@ impl Engine {
             Effect::Grant { shepherd, first, count, cpus, time_limit, queue } => {
                 let tasks = Tasks { first: first.position, last: first.position + (count - 1) };
                 match self.store.launch(first.job, tasks, self.site.queue_name(queue).into()) {
-                    Ok(launch) => self.orders.push((
-                        shepherd,
-                        Order::Grant(Box::new(Grant { first, count, cpus, time_limit, launch })),
-                    )),
+                    Ok(launch) => self
+                        .orders
+                        .push((shepherd, Order::Grant(Box::new(Grant { first, count, cpus, time_limit, launch })))),
                     Err(error) if error.is_damaged_record() => {
                         tracing::error!("job {} is set aside: {error}", first.job);
                         core.fail_damaged(now, first.job, tasks);
@@ -292,14 +279,8 @@ impl Engine {
         Ok(true)
     }
 
-    fn defer<T: Send + 'static>(
-        &mut self,
-        reply: Reply<T>,
-        answer: std::result::Result<T, Refusal>,
-    ) {
-        self.answers.push(Box::new(|failure| {
-            drop(reply.send(failure.map_or(answer, |refusal| Err(refusal.clone()))))
-        }));
+    fn defer<T: Send + 'static>(&mut self, reply: Reply<T>, answer: std::result::Result<T, Refusal>) {
+        self.answers.push(Box::new(|failure| drop(reply.send(failure.map_or(answer, |refusal| Err(refusal.clone()))))));
     }
 
     fn commit(&mut self) -> Result<()> {

@@ -27,9 +27,9 @@ impl Engine {
                     refused.push(Refusal::invalid(format!("job {id} can only be pruned whole")))
                 }
                 _ if state.is_final() => jobs.push(id),
-                Some(_) => refused.push(Refusal::conflict(format!(
-                    "cannot prune job {id}: it is {state}; cancel it first"
-                ))),
+                Some(_) => {
+                    refused.push(Refusal::conflict(format!("cannot prune job {id}: it is {state}; cancel it first")))
+                }
                 None => {}
             }
             // Named jobs must all go in one batch, or the next would not find them.
@@ -60,9 +60,7 @@ impl Engine {
             self.prune_at = Instant::now();
         }
         let home = self.site.home.clone();
-        tokio::task::spawn_blocking(move || {
-            output::empty_trash(&home).inspect_err(|error| tracing::warn!("{error}"))
-        });
+        tokio::task::spawn_blocking(move || output::empty_trash(&home).inspect_err(|error| tracing::warn!("{error}")));
         Ok(())
     }
 

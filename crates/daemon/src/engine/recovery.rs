@@ -19,14 +19,7 @@ impl Engine {
         }
         let home = self.site.home.clone();
         let capacity = Capacity { cpus: self.site.cpus };
-        let core = Core::restore(
-            now,
-            capacity,
-            snapshot,
-            &journal::list(&home)?,
-            self.links.last_id(),
-            &*self.store,
-        )?;
+        let core = Core::restore(now, capacity, snapshot, &journal::list(&home)?, self.links.last_id(), &*self.store)?;
         let shepherds = core.shepherds();
         self.core = Some(core);
 
@@ -42,10 +35,7 @@ impl Engine {
                 self.hear(
                     now,
                     id,
-                    News {
-                        fate: Some(Fate::Rebooted),
-                        ..remains(&home, id, journal::read(&home, id)?)
-                    },
+                    News { fate: Some(Fate::Rebooted), ..remains(&home, id, journal::read(&home, id)?) },
                 );
             } else if !journal::is_shepherd_alive(&home, id)?
                 && let contents = journal::read(&home, id)?
@@ -65,10 +55,8 @@ impl Engine {
     /// Shepherds lose their connection, finish what they run and keep the results in their journals.
     pub(super) fn abandon(&mut self, error: &Error) {
         let database = self.site.home.database();
-        let message = format!(
-            "cannot use the job store {}: {error}; no job is lost, and it is tried again",
-            database.display()
-        );
+        let message =
+            format!("cannot use the job store {}: {error}; no job is lost, and it is tried again", database.display());
         let refusal = Refusal::unavailable(&message);
         self.trouble.store_failed(message);
         let _ = self.store.roll_back();

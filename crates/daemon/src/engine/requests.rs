@@ -6,9 +6,7 @@ use std::ops::ControlFlow;
 use qyard_core::{Command, Core, Modification, NewJob, Ticket};
 use qyard_model::api::{Action, After, Amendment, ControlResult, JobOptions, Submission};
 use qyard_model::ledger::{Dependency, Scope};
-use qyard_model::{
-    Bytes, Environment, JobId, JobRef, Refusal, Target, Tasks, Time, UserId, limits,
-};
+use qyard_model::{Bytes, Environment, JobId, JobRef, Refusal, Target, Tasks, Time, UserId, limits};
 use qyard_store::{Error, Filter, Result, Store};
 
 use super::{Engine, Reply};
@@ -21,37 +19,15 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    pub(crate) fn new(
-        site: &Site,
-        owner: UserId,
-        mut submission: Submission,
-    ) -> std::result::Result<Self, Refusal> {
+    pub(crate) fn new(site: &Site, owner: UserId, mut submission: Submission) -> std::result::Result<Self, Refusal> {
         let (queue, hold) = (site.queue(submission.queue.as_deref())?, submission.hold);
         let after = submission.options.after.take().unwrap_or_default();
         let (payload, settings) = submission.into_payload()?;
         // It is only a hint, so it may differ between builds.
         let mut hasher = DefaultHasher::new();
-        (
-            owner,
-            &payload.spec.command,
-            &payload.spec.folder,
-            &payload.script,
-            &payload.environment.0,
-        )
-            .hash(&mut hasher);
+        (owner, &payload.spec.command, &payload.spec.folder, &payload.script, &payload.environment.0).hash(&mut hasher);
         let fingerprint = hasher.finish() as i64;
-        Ok(Self {
-            job: NewJob {
-                owner,
-                queue,
-                settings,
-                fingerprint,
-                hold,
-                dependencies: Vec::new(),
-                payload,
-            },
-            after,
-        })
+        Ok(Self { job: NewJob { owner, queue, settings, fingerprint, hold, dependencies: Vec::new(), payload }, after })
     }
 }
 
@@ -72,9 +48,7 @@ impl Engine {
             None => Err(self
                 .trouble
                 .of_storage()
-                .unwrap_or_else(|| {
-                    Refusal::unavailable("the job store is being repaired; try again")
-                })
+                .unwrap_or_else(|| Refusal::unavailable("the job store is being repaired; try again"))
                 .into()),
         }
     }
@@ -101,11 +75,7 @@ impl Engine {
         Err(error)
     }
 
-    pub(super) fn submit(
-        &mut self,
-        now: Time,
-        Admission { mut job, after }: Admission,
-    ) -> Result<JobId> {
+    pub(super) fn submit(&mut self, now: Time, Admission { mut job, after }: Admission) -> Result<JobId> {
         let no_room = self.trouble.of_storage();
         let (core, store) = self.parts()?;
         if let Some(key) = &job.payload.key
@@ -128,11 +98,10 @@ impl Engine {
         reply: Reply<ControlResult>,
     ) -> Result<()> {
         tracing::debug!(ids = ?chosen.ids, ?action);
-        let (command, scopes, refused) =
-            match self.parts().and_then(|(_, store)| translate(store, chosen, action)) {
-                Ok(translated) => translated,
-                Err(error) => return self.refuse(reply, error),
-            };
+        let (command, scopes, refused) = match self.parts().and_then(|(_, store)| translate(store, chosen, action)) {
+            Ok(translated) => translated,
+            Err(error) => return self.refuse(reply, error),
+        };
         self.last_ticket += 1;
         let ticket = Ticket(self.last_ticket);
         self.tickets.insert(ticket, (reply, refused));
@@ -141,17 +110,14 @@ impl Engine {
     }
 }
 
-fn translate(
-    store: &Store,
-    chosen: &Chosen,
-    action: Action,
-) -> Result<(Command, Vec<Scope>, Vec<Refusal>)> {
+fn translate(store: &Store, chosen: &Chosen, action: Action) -> Result<(Command, Vec<Scope>, Vec<Refusal>)> {
     let selected = store.select(chosen.caller, &chosen.ids)?;
     // A job that is named gets told why the command does not apply. The rest of history is not read.
     let unfinished = selected.named.is_empty() && !matches!(action, Action::Retry(_));
     let mut scopes = Vec::new();
     store.scan(&selected.ranges, &Filter { unfinished, ..chosen.filter.clone() }, |listed| {
-        ControlFlow::Continue(scopes.push(selected.scope(listed.job.id)))
+        scopes.push(selected.scope(listed.job.id));
+        ControlFlow::Continue(())
     })?;
     let command = match action {
         Action::Cancel => Command::Cancel,
@@ -160,32 +126,20 @@ fn translate(
         Action::Suspend => Command::Suspend,
         Action::Resume => Command::Resume,
         Action::Retry(retry) => Command::Retry(retry),
-        Action::Modify(options) => {
-            Command::Modify(Box::new(modification(store, chosen.caller, *options, &scopes)?))
-        }
+        Action::Modify(options) => Command::Modify(Box::new(modification(store, chosen.caller, *options, &scopes)?)),
     };
     Ok((command, scopes, selected.refused))
 }
 
-fn modification(
-    store: &Store,
-    caller: UserId,
-    options: JobOptions,
-    scopes: &[Scope],
-) -> Result<Modification> {
+fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Scope]) -> Result<Modification> {
     if options == JobOptions::default() {
-        return Err(Refusal::invalid(
-            "nothing to modify; `qyard modify --help` lists what can change",
-        )
-        .into());
+        return Err(Refusal::invalid("nothing to modify; `qyard modify --help` lists what can change").into());
     }
     options.settings(Default::default())?;
-    let dependencies =
-        options.after.as_ref().map(|after| dependencies(store, caller, after)).transpose()?;
+    let dependencies = options.after.as_ref().map(|after| dependencies(store, caller, after)).transpose()?;
     let amended = scopes.iter().filter(|_| options.name.is_some() || options.affects_launch());
-    let amendments = amended
-        .map(|scope| Ok((scope.job, amendment(store, scope.job, &options)?)))
-        .collect::<Result<_>>()?;
+    let amendments =
+        amended.map(|scope| Ok((scope.job, amendment(store, scope.job, &options)?))).collect::<Result<_>>()?;
     Ok(Modification { options, dependencies, amendments })
 }
 
@@ -218,11 +172,7 @@ fn dependencies(store: &Store, caller: UserId, after: &[After]) -> Result<Vec<De
     for &After { id, condition } in after {
         let mut add = |on, task| {
             found.push(Dependency { on, task, condition });
-            if found.len() <= limits::DEPENDENCIES {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
+            if found.len() <= limits::DEPENDENCIES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         if let JobRef::Range(..) = id.jobs {
             let selected = store.select(caller, &[id])?;

@@ -32,8 +32,7 @@ impl Trouble {
             return;
         }
         self.measured_at = Some(now);
-        let is_full =
-            machine::free_bytes(&home.database()).is_some_and(|free| free < LEAST_FREE_BYTES);
+        let is_full = machine::free_bytes(&home.database()).is_some_and(|free| free < LEAST_FREE_BYTES);
         match (is_full, &self.disk) {
             (true, None) => {
                 let message = format!(
@@ -75,16 +74,11 @@ impl Trouble {
 
     /// Why nothing can be written down, if that is so.
     pub(super) fn of_storage(&self) -> Option<Refusal> {
-        self.disk
-            .as_ref()
-            .or(self.store.as_ref().map(|(message, _)| message))
-            .map(Refusal::unavailable)
+        self.disk.as_ref().or(self.store.as_ref().map(|(message, _)| message)).map(Refusal::unavailable)
     }
 
     pub(super) fn describe(&self) -> Option<String> {
-        self.of_storage()
-            .map(|refusal| refusal.message)
-            .or_else(|| Some(self.shepherds.as_ref()?.0.clone()))
+        self.of_storage().map(|refusal| refusal.message).or_else(|| Some(self.shepherds.as_ref()?.0.clone()))
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {

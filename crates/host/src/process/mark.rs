@@ -28,9 +28,7 @@ impl Mark {
 
     /// Marks this process and all that it will start.
     pub(crate) fn apply(self) -> io::Result<()> {
-        let set = |(resource, _)| {
-            setrlimit(resource, Rlimit { current: Some(self.0), ..getrlimit(resource) })
-        };
+        let set = |(resource, _)| setrlimit(resource, Rlimit { current: Some(self.0), ..getrlimit(resource) });
         Ok(set(CARRIERS[0]).or_else(|_| set(CARRIERS[1]))?)
     }
 
@@ -46,23 +44,15 @@ impl Mark {
 
     fn is_on(self, pid: Pid) -> bool {
         let Some(limits) = tree::read_proc(pid, "limits") else { return false };
-        let soft = |label| {
-            limits
-                .lines()
-                .find_map(|line| line.strip_prefix(label))?
-                .split_whitespace()
-                .next()?
-                .parse()
-                .ok()
-        };
+        let soft =
+            |label| limits.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok();
         CARRIERS.iter().any(|(_, label)| soft(*label) == Some(self.0))
     }
 
     /// Kills the marked processes and their descendants, and says whether there were any. They
     /// are proven gone when it finds none.
     pub fn kill_bearers(self) -> io::Result<bool> {
-        let (marked, others) =
-            tree::all_processes()?.into_iter().partition(|stat| self.is_on(stat.process.pid));
+        let (marked, others) = tree::all_processes()?.into_iter().partition(|stat| self.is_on(stat.process.pid));
         let mut bearers = tree::with_descendants(marked, tree::children_among(others));
         bearers.retain(|stat| !stat.is_dead);
         bearers.iter().for_each(|stat| stat.process.signal(Signal::KILL));

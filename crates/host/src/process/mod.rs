@@ -14,16 +14,13 @@ use rustix::process::Pid;
 
 /// `SIGKILL` for 9.
 pub fn signal_name(number: u8) -> String {
-    Signal::try_from(i32::from(number))
-        .map_or_else(|_| format!("signal {number}"), |signal| signal.as_str().into())
+    Signal::try_from(i32::from(number)).map_or_else(|_| format!("signal {number}"), |signal| signal.as_str().into())
 }
 
 /// Closes all but the standard streams, or `$(qyard submit ...)` would wait for the daemon to end.
 /// Call it before this process opens anything that it keeps.
 pub(crate) fn close_inherited() -> io::Result<()> {
-    for number in
-        tree::numbered_entries("/proc/self/fd")?.filter(|number| *number > 2).collect::<Vec<_>>()
-    {
+    for number in tree::numbered_entries("/proc/self/fd")?.filter(|number| *number > 2).collect::<Vec<_>>() {
         // SAFETY: nothing in this process owns a descriptor yet. The one that listed the folder
         // is closed already, and closing it again only fails.
         unsafe { libc::close(number) };
@@ -37,15 +34,7 @@ pub(crate) fn default_all_signals() {
         // The C library refuses to touch two signals of its own, which `posix_spawn` leaves ignored.
         let default_action = [0u64; 8];
         // SAFETY: all zeros is the default action, and is larger than the kernel's structure.
-        unsafe {
-            libc::syscall(
-                libc::SYS_rt_sigaction,
-                number,
-                &raw const default_action,
-                0usize,
-                size_of::<u64>(),
-            )
-        };
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, number, &raw const default_action, 0usize, size_of::<u64>()) };
     }
 }
 
@@ -82,10 +71,8 @@ pub(crate) fn reap() -> Reaped {
     };
     let Some(pid) = pid else { return Reaped::NoneEnded };
     let status = ExitStatus::from_raw(status);
-    let exit = status.code().map_or_else(
-        || Exit::Signal(status.signal().unwrap_or(0) as u8),
-        |code| Exit::Code(code as u8),
-    );
+    let exit =
+        status.code().map_or_else(|| Exit::Signal(status.signal().unwrap_or(0) as u8), |code| Exit::Code(code as u8));
     #[allow(clippy::useless_conversion, reason = "these are narrower on 32-bit targets")]
     let (cpu_micros, peak_memory_bytes) = (
         [usage.ru_utime, usage.ru_stime]
@@ -104,9 +91,9 @@ pub(crate) fn shed_start_up() {
         let fields: Vec<&str> = line.split_whitespace().collect();
         if let [range, "r-xp", _, _, _, path] = fields[..]
             && path.starts_with('/')
-            && let Some((Ok(start), Ok(end))) = range.split_once('-').map(|(start, end)| {
-                (usize::from_str_radix(start, 16), usize::from_str_radix(end, 16))
-            })
+            && let Some((Ok(start), Ok(end))) = range
+                .split_once('-')
+                .map(|(start, end)| (usize::from_str_radix(start, 16), usize::from_str_radix(end, 16)))
         {
             // SAFETY: the pages are unmodified copies of a file's, and are mapped again when touched.
             unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_DONTNEED) };

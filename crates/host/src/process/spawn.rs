@@ -108,14 +108,10 @@ pub(crate) fn spawn(plan: Plan, kinship: Kinship) -> io::Result<Child> {
     let shared = Rc::new(Shared { plan, arguments, environment, failure: AtomicI32::new(0) });
     let mut stack: Vec<MaybeUninit<u128>> = Vec::with_capacity(STACK_BYTES / 16);
     let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
-    let flags = libc::CLONE_VM
-        | libc::SIGCHLD
-        | if kinship == Kinship::Sibling { libc::CLONE_PARENT } else { 0 };
+    let flags = libc::CLONE_VM | libc::SIGCHLD | if kinship == Kinship::Sibling { libc::CLONE_PARENT } else { 0 };
     // SAFETY: the stack is aligned and the child's alone. It and `shared` are neither changed nor
     // freed until the child is reaped, and `child_main` keeps to the rules at the top of this file.
-    let pid = unsafe {
-        libc::clone(child_main, top.cast(), flags, Rc::as_ptr(&shared).cast_mut().cast())
-    };
+    let pid = unsafe { libc::clone(child_main, top.cast(), flags, Rc::as_ptr(&shared).cast_mut().cast()) };
     let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
     Ok(Child { pid, memory: ManuallyDrop::new((shared, stack)) })
 }
@@ -145,15 +141,7 @@ fn prepare(plan: &Plan) -> Result<(), Failure> {
     .map_err(during(StartStep::Process))?;
     let no_signals = 0u64;
     // SAFETY: the kernel reads one signal set, of the size given, from a local.
-    let _ = unsafe {
-        syscall!(
-            Sysno::rt_sigprocmask,
-            libc::SIG_SETMASK,
-            &raw const no_signals,
-            0,
-            size_of::<u64>()
-        )
-    };
+    let _ = unsafe { syscall!(Sysno::rt_sigprocmask, libc::SIG_SETMASK, &raw const no_signals, 0, size_of::<u64>()) };
     rustix::process::umask(Mode::from_raw_mode(program.umask));
     rustix::process::chdir(program.folder.as_c_str()).map_err(during(StartStep::Folder))?;
     connect_input(&program.source).map_err(during(StartStep::Input))?;
@@ -208,17 +196,9 @@ fn execute(shared: &Shared) -> Failure {
     let mut failure = (StartStep::Program, Errno::NOENT);
     for path in &shared.plan.program.candidates {
         // SAFETY: the path is a C string, and both lists are of C strings and end with a null.
-        let result = unsafe {
-            syscall!(
-                Sysno::execve,
-                path.as_ptr(),
-                shared.arguments.as_ptr(),
-                shared.environment.as_ptr()
-            )
-        };
-        match result
-            .map_or_else(|errno| Errno::from_raw_os_error(errno.into_raw()), |_| Errno::INVAL)
-        {
+        let result =
+            unsafe { syscall!(Sysno::execve, path.as_ptr(), shared.arguments.as_ptr(), shared.environment.as_ptr()) };
+        match result.map_or_else(|errno| Errno::from_raw_os_error(errno.into_raw()), |_| Errno::INVAL) {
             Errno::NOENT | Errno::NOTDIR => {}
             Errno::ACCESS => failure.1 = Errno::ACCESS,
             errno => return (StartStep::Program, errno),

@@ -5,9 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use rustix::io::Errno;
-use rustix::process::{
-    Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open, pidfd_send_signal,
-};
+use rustix::process::{Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open, pidfd_send_signal};
 
 /// A pid with the start time that tells its holder from a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,9 +26,7 @@ pub(crate) fn numbered_entries(folder: impl AsRef<Path>) -> io::Result<impl Iter
 }
 
 pub(crate) fn read_proc(pid: Pid, file: &str) -> Option<String> {
-    fs::read(format!("/proc/{pid}/{file}"))
-        .ok()
-        .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    fs::read(format!("/proc/{pid}/{file}")).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }
 
 pub(crate) fn stat(pid: Pid) -> Option<Stat> {
@@ -52,10 +48,7 @@ pub(crate) fn all_processes() -> io::Result<Vec<Stat>> {
 }
 
 /// `roots` and all below them, parents first.
-pub(crate) fn with_descendants(
-    mut roots: Vec<Stat>,
-    mut children: impl FnMut(Pid) -> Vec<Stat>,
-) -> Vec<Stat> {
+pub(crate) fn with_descendants(mut roots: Vec<Stat>, mut children: impl FnMut(Pid) -> Vec<Stat>) -> Vec<Stat> {
     let mut visited = 0;
     while let Some(parent) = roots.get(visited).map(|stat| stat.process.pid) {
         roots.extend(children(parent));
@@ -73,11 +66,8 @@ pub(crate) fn children_among(processes: Vec<Stat>) -> impl FnMut(Pid) -> Vec<Sta
 
 fn listed_children(parent: Pid) -> Vec<Stat> {
     let threads = numbered_entries(format!("/proc/{parent}/task")).into_iter().flatten();
-    let lists: String = threads
-        .filter_map(|thread| read_proc(parent, &format!("task/{thread}/children")))
-        .collect();
-    let children =
-        lists.split_whitespace().filter_map(|number| stat(Pid::from_raw(number.parse().ok()?)?));
+    let lists: String = threads.filter_map(|thread| read_proc(parent, &format!("task/{thread}/children"))).collect();
+    let children = lists.split_whitespace().filter_map(|number| stat(Pid::from_raw(number.parse().ok()?)?));
     children.filter(|child| child.parent == Some(parent)).collect()
 }
 
@@ -114,15 +104,9 @@ pub(crate) fn memory_above(processes: &[Stat], known: i64) -> Option<i64> {
     // A share of each page counts shared ones once, but the kernel has to walk page tables for it.
     let proportional = |stat: &Stat| {
         let text = read_proc(stat.process.pid, "smaps_rollup")?;
-        let kib =
-            text.lines().find_map(|line| line.strip_prefix("Pss:"))?.trim().strip_suffix(" kB")?;
+        let kib = text.lines().find_map(|line| line.strip_prefix("Pss:"))?.trim().strip_suffix(" kB")?;
         Some(kib.parse::<i64>().ok()? * 1024)
     };
-    (upper_bound > known).then(|| {
-        if processes.len() == 1 {
-            upper_bound
-        } else {
-            processes.iter().filter_map(proportional).sum()
-        }
-    })
+    (upper_bound > known)
+        .then(|| if processes.len() == 1 { upper_bound } else { processes.iter().filter_map(proportional).sum() })
 }

@@ -108,10 +108,7 @@ impl Attempt {
             // A process may fork before it is stopped, so go on until no new one turns up.
             let mut stopped = HashSet::new();
             let mut stop_new = || {
-                let new: Vec<_> = tree::descendants()
-                    .into_iter()
-                    .filter(|stat| stopped.insert(stat.process))
-                    .collect();
+                let new: Vec<_> = tree::descendants().into_iter().filter(|stat| stopped.insert(stat.process)).collect();
                 new.iter().for_each(|stat| stat.process.signal(Signal::STOP));
                 !new.is_empty()
             };
@@ -168,10 +165,7 @@ impl Attempt {
 
     fn result(&self) -> (Outcome, Run) {
         let wall = self.suspended_since.unwrap_or_else(Instant::now) - self.began;
-        let run = Run {
-            wall_micros: wall.saturating_sub(self.suspended_for).as_micros() as i64,
-            ..self.run
-        };
+        let run = Run { wall_micros: wall.saturating_sub(self.suspended_for).as_micros() as i64, ..self.run };
         match run.start_failure {
             Some(_) => (Outcome::without_exit(Reason::StartFailed), run),
             None => (Outcome { exit: self.exit, reason: self.reason }, run),

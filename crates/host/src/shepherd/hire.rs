@@ -41,18 +41,10 @@ pub fn hire(home: &Home, id: ShepherdId, host: &str, open_files: Option<u64>) ->
         .arg(ARGUMENT)
         .arg(home.root())
         .arg(host)
-        .args(
-            [id.0.unsigned_abs(), mark.0, open_files.unwrap_or(u64::MAX)]
-                .map(|number| number.to_string()),
-        )
+        .args([id.0.unsigned_abs(), mark.0, open_files.unwrap_or(u64::MAX)].map(|number| number.to_string()))
         .stdin(OwnedFd::from(listener))
         .stdout(journal)
-        .stderr(
-            File::options()
-                .append(true)
-                .open(home.daemon_log())
-                .map_or_else(|_| Stdio::null(), Stdio::from),
-        );
+        .stderr(File::options().append(true).open(home.daemon_log()).map_or_else(|_| Stdio::null(), Stdio::from));
     Ok(Hired { command, connection, mark })
 }
 
@@ -60,8 +52,7 @@ pub fn hire(home: &Home, id: ShepherdId, host: &str, open_files: Option<u64>) ->
 pub fn main(arguments: &[OsString]) -> io::Result<()> {
     let misuse = || io::Error::other("only the daemon starts a shepherd");
     let [root, host, numbers @ ..] = arguments else { return Err(misuse()) };
-    let numbers: Option<Vec<u64>> =
-        numbers.iter().map(|number| number.to_str()?.parse().ok()).collect();
+    let numbers: Option<Vec<u64>> = numbers.iter().map(|number| number.to_str()?.parse().ok()).collect();
     let Some(&[id, mark, open_files]) = numbers.as_deref() else { return Err(misuse()) };
     let (id, home) = (ShepherdId(id as i64), Home::at(Path::new(root))?);
 
@@ -70,15 +61,9 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
     let signals = take_over_signals()?;
     rustix::thread::set_name(c"qyard-shepherd")?;
     rustix::process::set_child_subreaper(Some(getpid()))?;
-    setrlimit(
-        Resource::Nofile,
-        Rlimit { current: Some(open_files), ..getrlimit(Resource::Nofile) },
-    )?;
+    setrlimit(Resource::Nofile, Rlimit { current: Some(open_files), ..getrlimit(Resource::Nofile) })?;
     if let Err(error) = Mark(mark).apply() {
-        eprintln!(
-            "qyard: if shepherd {} is killed, its job's processes cannot be found: {error}",
-            id.0
-        );
+        eprintln!("qyard: if shepherd {} is killed, its job's processes cannot be found: {error}", id.0);
     }
 
     // Jobs inherit the standard streams, and must not get the socket or the lock with them.

@@ -28,15 +28,7 @@ impl Link {
     pub(super) fn new(listener: UnixListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let (received, unsent) = Default::default();
-        Ok(Self {
-            listener,
-            daemon: None,
-            received,
-            unsent,
-            unsent_count: 0,
-            send_by: None,
-            recent: VecDeque::new(),
-        })
+        Ok(Self { listener, daemon: None, received, unsent, unsent_count: 0, send_by: None, recent: VecDeque::new() })
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -54,8 +46,7 @@ impl Link {
     /// Takes the caller as the daemon, in place of any other.
     pub(super) fn accept(&mut self) {
         let caller = self.listener.accept().ok().map(|(stream, _)| stream);
-        self.daemon =
-            caller.filter(|stream| socket::peer(stream).is_ok_and(|peer| peer == machine::user()));
+        self.daemon = caller.filter(|stream| socket::peer(stream).is_ok_and(|peer| peer == machine::user()));
         self.received.clear();
         self.unsent.clear();
         self.recent.iter().for_each(|report| wire::encode(report, &mut self.unsent));

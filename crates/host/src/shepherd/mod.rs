@@ -79,15 +79,8 @@ impl Shepherd {
 
     /// Says which have something to read: the signals, the daemon, and the listener.
     fn wait(&self) -> io::Result<[bool; 3]> {
-        let deadline = self
-            .attempt
-            .as_ref()
-            .map(Attempt::deadline)
-            .into_iter()
-            .chain(self.link.deadline())
-            .min();
-        let timeout = deadline
-            .and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+        let deadline = self.attempt.as_ref().map(Attempt::deadline).into_iter().chain(self.link.deadline()).min();
+        let timeout = deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
         let (listener, daemon) = self.link.descriptors();
         let mut watched = [self.signals.as_fd(), listener, daemon.unwrap_or(listener)]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));

@@ -49,26 +49,16 @@ impl Batch {
             variable("QYARD_QUEUE", &launch.queue),
             variable("QYARD_HOST", host),
         ]);
-        environment.extend(
-            launch
-                .script
-                .as_ref()
-                .map(|_| variable("QYARD_SCRIPT", script_path.as_os_str().as_bytes())),
-        );
+        environment
+            .extend(launch.script.as_ref().map(|_| variable("QYARD_SCRIPT", script_path.as_os_str().as_bytes())));
 
         let name = arguments[0].as_bytes();
         let candidates = if name.contains(&b'/') {
             vec![arguments[0].clone()]
         } else {
-            let folders = launch
-                .environment
-                .get("PATH")
-                .unwrap_or(DEFAULT_PATH.as_bytes())
-                .split(|byte| *byte == b':');
+            let folders = launch.environment.get("PATH").unwrap_or(DEFAULT_PATH.as_bytes()).split(|byte| *byte == b':');
             folders
-                .map(|folder| {
-                    c_string([if folder.is_empty() { b"." } else { folder }, b"/", name].concat())
-                })
+                .map(|folder| c_string([if folder.is_empty() { b"." } else { folder }, b"/", name].concat()))
                 .collect()
         };
         let source = match &spec.input {
@@ -76,14 +66,8 @@ impl Batch {
             Some(Input::Pipe(path)) => Source::Pipe(c_string(&**path)),
             Some(Input::Terminal(path)) => Source::Terminal(c_string(&**path)),
         };
-        let program = Program {
-            candidates,
-            arguments,
-            environment,
-            folder: c_string(&*spec.folder),
-            umask: spec.umask,
-            source,
-        };
+        let program =
+            Program { candidates, arguments, environment, folder: c_string(&*spec.folder), umask: spec.umask, source };
         Self { grant, program: Rc::new(program), script_path, taken: 0 }
     }
 
@@ -98,9 +82,7 @@ impl Batch {
     pub(super) fn take(&mut self, spool: &mut Spool) -> io::Result<(AttemptId, Plan)> {
         let launch = &self.grant.launch;
         let id = AttemptId { position: self.grant.first.position + self.taken, ..self.grant.first };
-        if let Some(script) =
-            launch.script.as_ref().filter(|_| self.taken == 0 || !self.script_path.exists())
-        {
+        if let Some(script) = launch.script.as_ref().filter(|_| self.taken == 0 || !self.script_path.exists()) {
             // A new file: ext4 flushes one that is truncated and written again.
             let _ = std::fs::remove_file(&self.script_path);
             std::fs::write(&self.script_path, &**script).doing("write", &self.script_path)?;
@@ -114,9 +96,7 @@ impl Batch {
 
         let stdout = self.sink(id, index, Stream::Stdout, spool)?;
         let stderr = match (&stdout, self.sink(id, index, Stream::Stderr, spool)?) {
-            (Sink::File { path, .. }, Sink::File { path: same, .. }) if *path == same => {
-                Sink::SameAsStdout
-            }
+            (Sink::File { path, .. }, Sink::File { path: same, .. }) if *path == same => Sink::SameAsStdout,
             (_, sink) => sink,
         };
         self.taken += 1;
@@ -124,13 +104,7 @@ impl Batch {
         Ok((id, Plan { program: self.program.clone(), more_environment, stdout, stderr }))
     }
 
-    fn sink(
-        &self,
-        id: AttemptId,
-        index: Option<u32>,
-        stream: Stream,
-        spool: &mut Spool,
-    ) -> io::Result<Sink> {
+    fn sink(&self, id: AttemptId, index: Option<u32>, stream: Stream, spool: &mut Spool) -> io::Result<Sink> {
         let spec = &self.grant.launch.spec;
         let pattern = match (spec.pattern(stream), &spec.input) {
             (Some(pattern), _) => pattern,
@@ -138,10 +112,8 @@ impl Batch {
             (None, _) => return spool.lend(stream).map(Sink::Descriptor),
         };
         let path = pattern.expand(id.job, index, &spec.name);
-        let parents =
-            path.as_path().ancestors().skip(1).filter(|folder| folder.file_name().is_some());
-        let mut folders: Vec<_> =
-            parents.map(|folder| c_string(folder.as_os_str().as_bytes())).collect();
+        let parents = path.as_path().ancestors().skip(1).filter(|folder| folder.file_name().is_some());
+        let mut folders: Vec<_> = parents.map(|folder| c_string(folder.as_os_str().as_bytes())).collect();
         folders.reverse();
         // Neither a later attempt nor another task may wipe out what an earlier one wrote.
         let truncate = id.attempt == 1 && (index.is_none() || pattern.is_per_task());

@@ -29,9 +29,7 @@ pub(crate) fn ask_to_start_daemon(home: &Home) -> io::Result<bool> {
         argument == super::ARGUMENT.as_bytes()
             && identity(Path::new(std::ffi::OsStr::from_bytes(root))) == identity(home.root())
     };
-    let Some(shepherd) =
-        std::iter::successors(getppid(), |pid| tree::stat(*pid)?.parent).find(is_our_shepherd)
-    else {
+    let Some(shepherd) = std::iter::successors(getppid(), |pid| tree::stat(*pid)?.parent).find(is_our_shepherd) else {
         return Ok(false);
     };
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(shepherd.as_raw_pid()), REQUEST)?;
@@ -45,19 +43,12 @@ pub(super) fn start_daemon(home: &Home) {
     let program = Program {
         candidates: vec![c_string(path.as_os_str().as_bytes())],
         arguments: ["qyard"].into_iter().chain(background::ARGUMENTS).map(c_string).collect(),
-        environment: inherited
-            .map(|(name, value)| variable(name.as_bytes(), value.as_bytes()))
-            .collect(),
+        environment: inherited.map(|(name, value)| variable(name.as_bytes(), value.as_bytes())).collect(),
         folder: c"/".into(),
         umask: 0o077,
         source: Source::Inherited,
     };
     let more_environment = vec![variable("QYARD_HOME", home.root().as_os_str().as_bytes())];
-    let plan = Plan {
-        program: Rc::new(program),
-        more_environment,
-        stdout: Sink::Inherited,
-        stderr: Sink::Inherited,
-    };
+    let plan = Plan { program: Rc::new(program), more_environment, stdout: Sink::Inherited, stderr: Sink::Inherited };
     let _ = spawn(plan, Kinship::Sibling);
 }

@@ -42,11 +42,7 @@ impl Spool {
             Some(spooled) => spooled,
             vacant => {
                 let path = output::spool_path(&self.home, self.shepherd, stream);
-                let file = File::options()
-                    .append(true)
-                    .create_new(true)
-                    .open(&path)
-                    .doing("create", &path)?;
+                let file = File::options().append(true).create_new(true).open(&path).doing("create", &path)?;
                 vacant.insert(Spooled { file, stage: Stage::Spare })
             }
         };
@@ -68,29 +64,21 @@ impl Spool {
     pub(super) fn finish(&mut self, id: AttemptId) -> [i64; 2] {
         Stream::BOTH.map(|stream| {
             let slot = &mut self.files[stream as usize];
-            let Some(Spooled { file, stage }) =
-                slot.take_if(|spooled| spooled.stage != Stage::Spare)
-            else {
+            let Some(Spooled { file, stage }) = slot.take_if(|spooled| spooled.stage != Stage::Spare) else {
                 return 0;
             };
             let size = rustix::fs::fstat(&file).map_or(0, |stat| stat.st_size);
             match (stage, size) {
-                (Stage::Published, 0) => {
-                    drop(fs::remove_file(output::path(&self.home, id, stream)))
-                }
+                (Stage::Published, 0) => drop(fs::remove_file(output::path(&self.home, id, stream))),
                 (Stage::Published, _) => {}
                 (_, 0) => *slot = Some(Spooled { file, stage: Stage::Spare }),
                 _ => {
                     if let Err(error) = output::publish(&self.home, self.shepherd, id, stream) {
                         let _ = io::Write::write_fmt(
                             &mut io::stderr(),
-                            format_args!(
-                                "qyard: cannot keep the output of job {}: {error}\n",
-                                id.job
-                            ),
+                            format_args!("qyard: cannot keep the output of job {}: {error}\n", id.job),
                         );
-                        let _ =
-                            fs::remove_file(output::spool_path(&self.home, self.shepherd, stream));
+                        let _ = fs::remove_file(output::spool_path(&self.home, self.shepherd, stream));
                     }
                 }
             }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use crate::ledger::Payload;
 use crate::spec::check_word;
 use crate::{
-    Bytes, Condition, Environment, Indices, Input, OutputPattern, Refusal, Settings, Spec, State,
-    Stream, Target, Time, limits, printable,
+    Bytes, Condition, Environment, Indices, Input, OutputPattern, Refusal, Settings, Spec, State, Stream, Target, Time,
+    limits, printable,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -71,10 +71,7 @@ impl JobOptions {
             return Err(Refusal::invalid("a job needs at least 1 CPU"));
         }
         if self.retries > Some(limits::RETRIES) {
-            return Err(Refusal::invalid(format!(
-                "retries are over the limit of {}",
-                limits::RETRIES
-            )));
+            return Err(Refusal::invalid(format!("retries are over the limit of {}", limits::RETRIES)));
         }
         Ok(Settings {
             priority: self.priority.unwrap_or(base.priority),
@@ -110,11 +107,7 @@ impl Submission {
         let settings = self.options.settings(Settings::default())?;
         let environment = Environment::new(&self.options.environment)?;
         limits::check_size("the key", self.key.as_ref().map_or(0, String::len), limits::KEY_BYTES)?;
-        limits::check_size(
-            "the script",
-            self.script.as_ref().map_or(0, |s| s.len()),
-            limits::SCRIPT_BYTES,
-        )?;
+        limits::check_size("the script", self.script.as_ref().map_or(0, |s| s.len()), limits::SCRIPT_BYTES)?;
         let array = match (&self.lines, self.array) {
             (Some(_), Some(_)) => {
                 return Err(Refusal::invalid("a job cannot have both an array and lines"));
@@ -133,10 +126,7 @@ impl Submission {
             name: self.options.name.unwrap_or_else(|| program.unwrap_or_default().into()),
             command: self.command,
             script_at: self.script_at,
-            folder: self
-                .options
-                .folder
-                .ok_or_else(|| Refusal::invalid("the job has no folder to run in"))?,
+            folder: self.options.folder.ok_or_else(|| Refusal::invalid("the job has no folder to run in"))?,
             umask: self.umask.unwrap_or(0o077),
             input: self.input,
             output: self.options.output,
@@ -145,33 +135,18 @@ impl Submission {
             has_lines: self.lines.is_some(),
         };
         spec.check()?;
-        let mut summary =
-            self.summary.map_or_else(|| spec.command_line(), |text| printable(&text).into_owned());
+        let mut summary = self.summary.map_or_else(|| spec.command_line(), |text| printable(&text).into_owned());
         if let Some((cut, _)) = summary.char_indices().nth(SUMMARY_CHARS) {
             summary.replace_range(cut.., "...");
         }
-        Ok((
-            Payload {
-                key: self.key,
-                spec,
-                summary,
-                environment,
-                script: self.script,
-                lines: self.lines,
-            },
-            settings,
-        ))
+        Ok((Payload { key: self.key, spec, summary, environment, script: self.script, lines: self.lines }, settings))
     }
 }
 
 fn count_lines(lines: &[u8]) -> Result<usize, Refusal> {
     limits::check_size("the list of lines", lines.len(), limits::LINES_BYTES)?;
-    let lines = lines
-        .strip_suffix(b"\n")
-        .ok_or_else(|| Refusal::invalid("lines must end with a newline"))?;
-    lines.split_str("\n").try_fold(0, |count, line| {
-        check_word("a line", line, limits::LINE_BYTES).map(|()| count + 1)
-    })
+    let lines = lines.strip_suffix(b"\n").ok_or_else(|| Refusal::invalid("lines must end with a newline"))?;
+    lines.split_str("\n").try_fold(0, |count, line| check_word("a line", line, limits::LINE_BYTES).map(|()| count + 1))
 }
 
 /// Jobs named by id, or else all of the caller's, narrowed by the filters.
@@ -194,10 +169,7 @@ impl Selection {
     }
 
     pub fn has_filters(&self) -> bool {
-        self.name.is_some()
-            || self.queue.is_some()
-            || self.user.is_some()
-            || !self.states.is_empty()
+        self.name.is_some() || self.queue.is_some() || self.user.is_some() || !self.states.is_empty()
     }
 
     pub fn is_empty(&self) -> bool {
