@@ -40,6 +40,9 @@ pub(crate) struct RetryArgs {
     /// Run even though a job that it depends on did not end as required
     #[arg(long)]
     ignore_dependencies: bool,
+    /// Requeue it held, so that it can be modified first
+    #[arg(long)]
+    hold: bool,
 }
 
 #[derive(clap::Args)]
@@ -62,7 +65,7 @@ pub(crate) fn main(args: Args, action: Action) -> Result<ExitStatus> {
 }
 
 pub(crate) fn retry(mut args: RetryArgs) -> Result<ExitStatus> {
-    let mut retry = Retry { ignore_dependencies: args.ignore_dependencies, ..Retry::default() };
+    let mut retry = Retry { ignore_dependencies: args.ignore_dependencies, hold: args.hold, ..Retry::default() };
     if args.failed {
         retry.states = vec![State::Failed];
         args.common.jobs.all |= args.common.jobs.ids.is_empty();

@@ -57,7 +57,7 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
 fn print_json_rows(client: &mut Client, listing: &Listing) -> Result<()> {
     let (mut lines, mut out) = (client.list(listing)?, BufWriter::with_capacity(64 << 10, io::stdout().lock()));
     let mut separator = "[\n";
-    while let Some(line) = lines.next_line().map_err(|error| anyhow::anyhow!("{error}"))? {
+    while let Some(line) = lines.next_line().map_err(|error| anyhow::anyhow!(error.to_string()))? {
         out.write_all(std::mem::replace(&mut separator, ",\n").as_bytes())?;
         out.write_all(line.as_bytes())?;
     }
@@ -93,21 +93,14 @@ fn job_table(
 }
 
 fn array_note(job: &JobRow, tasks: Tally) -> String {
-    let mut note = format!("{}/{} done", tasks.finished(), tasks.total());
-    for (count, state) in
-        [(tasks.failed, State::Failed), (tasks.cancelled, State::Cancelled), (tasks.held, State::Held)]
-    {
-        if count > 0 && u64::from(count) < tasks.total() {
-            note += &format!(", {count} {state}");
-        }
+    if job.started_at.is_none() && tasks.failed + tasks.cancelled == 0 || u64::from(tasks.cancelled) == tasks.total() {
+        let remark = terminal::remark(job.reason, None, None);
+        return format!("{}{}{remark}", counted(tasks.total(), "task"), if remark.is_empty() { "" } else { ", " });
     }
-    match job.reason.filter(|_| {
-        job.started_at.is_none() && job.state != State::Cancelled
-            || job.reason == Some(qyard_model::Reason::DependencyFailed)
-    }) {
-        Some(reason) => format!("{}, {reason}", counted(tasks.total(), "task")),
-        None => note,
-    }
+    let counts = [(tasks.failed, State::Failed), (tasks.cancelled, State::Cancelled), (tasks.held, State::Held)];
+    let others: String =
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!(", {count} {state}")).collect();
+    format!("{}/{} succeeded{others}", tasks.succeeded, tasks.total())
 }
 
 /// Visits a job's tasks in order, a page at a time.
@@ -146,13 +139,16 @@ fn list_tasks(session: &mut Session, jobs: Selection, json: bool) -> Result<Exit
 }
 
 pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
-    let (mut table, now) = (Table::new(&["ID", "STATE", "TIME", "MEMORY", "ATTEMPT", "NOTE"]), Time::now());
+    let (mut table, now) = (Table::new(&["ID", "STATE", "TIME", "MEMORY", "ATTEMPT", "NOTE", "LINE"]), Time::now());
     for task in tasks {
         let time = elapsed(task.started_at, task.ended_at, now);
         let memory = task.peak_memory_bytes.map(|bytes| format_size(bytes.unsigned_abs())).unwrap_or_default();
         let attempt = if task.attempt > 1 { task.attempt.to_string() } else { String::new() };
         let note = terminal::remark(task.reason, task.exit_code, task.signal);
-        table.add(terminal::style_of(task.state), &[&task.id, &task.state, &time, &memory, &attempt, &note]);
+        table.add(
+            terminal::style_of(task.state),
+            &[&task.id, &task.state, &time, &memory, &attempt, &note, &task.line.clone().unwrap_or_default()],
+        );
     }
     table
 }

@@ -85,6 +85,8 @@ pub(super) struct Printer<W> {
     layout: Layout,
     out: W,
     pub(super) follow: bool,
+    /// Also those that a retry had replaced before their task's turn came.
+    pub(super) has_every_attempt: bool,
     /// The stream goes to a file of the user's, whose size the daemon does not record.
     is_named: bool,
     /// All tasks append to one file, so each goes on where the one before left off.
@@ -102,6 +104,7 @@ impl<W: Write> Printer<W> {
             layout,
             out,
             follow: false,
+            has_every_attempt: false,
             is_named: false,
             is_one_file: false,
             offset: 0,
@@ -119,7 +122,9 @@ impl<W: Write> Printer<W> {
                 let first = Target { indices: task.id.indices.map(|(first, _)| (first, first)), ..task.id };
                 let is_followed = self.follow && !task.state.is_final();
                 // Automatic retries may have come and gone while an earlier attempt was printed.
-                let earliest = followed.filter(|(id, _)| *id == first).map_or(task.attempt, |(_, attempt)| attempt + 1);
+                let earliest = followed
+                    .filter(|(id, _)| *id == first)
+                    .map_or(if self.has_every_attempt { 1 } else { task.attempt }, |(_, attempt)| attempt + 1);
                 for attempt in earliest..=task.attempt {
                     if is_followed || attempt < task.attempt || self.may_have_output(task) {
                         self.print_attempt(session, first, attempt)?;

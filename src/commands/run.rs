@@ -49,7 +49,13 @@ pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     ensure!(!args.pty || runs_once, Usage("--pty is for a job that runs once: no array and no retries".into()));
     let pty = args.pty.then(PseudoTerminal::open).transpose().context("cannot open a pseudo-terminal")?;
     submission.input = pty.as_ref().map(|pty| Input::Terminal(pty.path.clone().into()));
-    let _fifo = (pty.is_none() && runs_once && !is_input_spent).then(|| pipe_input(&mut submission)).transpose()?;
+    // A terminal and /dev/null have nothing to pass on.
+    let input = File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata()?.file_type();
+    let has_input = pty.is_none() && !is_input_spent && !input.is_char_device();
+    if has_input && !runs_once && io::stderr().is_terminal() {
+        terminal::say("standard input is not passed to an array, or to a job with retries");
+    }
+    let _fifo = (has_input && runs_once).then(|| pipe_input(&mut submission)).transpose()?;
 
     // From here on a signal waits until there is a job to cancel.
     let hangup = (!qyard_host::background::ignores_hangup()).then_some(SIGHUP);
@@ -65,12 +71,7 @@ pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
 }
 
 /// Passes a pipe or file on to the job. The FIFO lives as long as what is returned.
-fn pipe_input(submission: &mut Submission) -> Result<Option<(TempDir, File)>> {
-    // A terminal, or /dev/null.
-    let kind = File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata()?.file_type();
-    if kind.is_char_device() {
-        return Ok(None);
-    }
+fn pipe_input(submission: &mut Submission) -> Result<(TempDir, File)> {
     let folder =
         tempfile::Builder::new().prefix("qyard-").tempdir().context("cannot make a folder for the job's input")?;
     let name = format!("input-{:x}", qyard_host::machine::random()?);
@@ -83,7 +84,7 @@ fn pipe_input(submission: &mut Submission) -> Result<Option<(TempDir, File)>> {
         Some(Input::Pipe(format!("/proc/{}/fd/{}/{name}", std::process::id(), handle.as_raw_fd()).as_str().into()));
     // The open returns when the job has opened its end, so no input is read before the job runs.
     thread::spawn(move || io::copy(&mut io::stdin(), &mut File::options().write(true).open(fifo)?));
-    Ok(Some((folder, handle)))
+    Ok((folder, handle))
 }
 
 fn cancel(job: JobId) {
@@ -117,7 +118,7 @@ fn relay_output(submission: &Submission, job: JobId, interruption: &AtomicI32) -
     }
     let relay = |stream, out: &mut dyn Write| {
         let mut printer = Printer::new(job.into(), stream, Layout::Plain, out);
-        printer.follow = true;
+        (printer.follow, printer.has_every_attempt) = (true, true);
         match printer.print(&mut Session::new()?, None) {
             // As in a pipeline, a job whose reader has left is ended.
             Err(error)

@@ -1,7 +1,7 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
-use qyard_model::api::JobDetail;
+use qyard_model::api::{JobDetail, Progress};
 use qyard_model::units::counted;
 
 use crate::ExitStatus;
@@ -23,7 +23,16 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     jobs.ids = jobs.ids.into_iter().map(|id| session.pin(id)).collect::<Result<_>>()?;
     let bar = io::stderr().is_terminal().then(ProgressBar::start);
-    let result = session.ask(|client| client.wait(&jobs, |progress| bar.iter().for_each(|bar| bar.show(progress))));
+    let mut has_told = false;
+    let mut on_progress = |progress: &Progress| match &bar {
+        Some(bar) => bar.show(progress),
+        None if !has_told && progress.held > 0 && progress.held + progress.finished == progress.total => {
+            terminal::say("all that is left is held, and waits for `qyard release`");
+            has_told = true;
+        }
+        None => {}
+    };
+    let result = session.ask(|client| client.wait(&jobs, &mut on_progress));
     drop(bar);
     let result = result?;
 

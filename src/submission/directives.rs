@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use bstr::ByteSlice;
 use clap::{CommandFactory, FromArgMatches};
 use qyard_model::printable;
@@ -12,6 +12,8 @@ use super::options::Options;
 use crate::terminal;
 
 const PREFIX: &[u8] = b"#QYARD";
+
+const FOREIGN: [&[u8]; 3] = [b"#SBATCH ", b"#PBS ", b"#$ -"];
 
 #[derive(clap::Parser)]
 #[command(no_binary_name = true, disable_help_flag = true, args_override_self = true)]
@@ -34,13 +36,22 @@ fn options_on(line: &[u8]) -> Option<&[u8]> {
 /// `None` if the script has no directives. They end at its first command.
 pub(super) fn read(script: &[u8], name: &str) -> Result<Option<Options>> {
     let (mut found, mut parser) = (None::<Options>, None);
+    let mut foreign = None;
     let mut lines = (1..).zip(script.lines().map(<[u8]>::trim_ascii));
     for (number, line) in lines.by_ref().take_while(|(_, line)| line.is_empty() || line.starts_with(b"#")) {
         if let Some(text) = options_on(line) {
             let options = parse(parser.get_or_insert_with(Directive::command), text)
                 .map_err(|why| anyhow!("{name}, line {number}: {why}"))?;
+            if options.changeable.paths().any(|path| path.as_os_str().as_encoded_bytes().contains(&b'$')) {
+                bail!("{name}, line {number}: variables are not filled in here; use ~, {{id}}, {{task}} or {{name}}");
+            }
             found = Some(options.over(found.unwrap_or_default()));
+        } else if FOREIGN.iter().any(|prefix| line.starts_with(prefix)) {
+            foreign.get_or_insert(number);
         }
+    }
+    if let Some(number) = foreign.filter(|_| found.is_none()) {
+        terminal::say(format_args!("{name}, line {number}: another system's directives are ignored; use #QYARD"));
     }
     // No error: it may be in a here-document for another submission.
     if let Some((number, _)) = lines.find(|(_, line)| options_on(line).is_some()) {

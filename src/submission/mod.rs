@@ -12,7 +12,7 @@ use std::path::Path;
 use anyhow::Result;
 use bstr::ByteSlice;
 use qyard_host::{Home, machine};
-use qyard_model::api::Submission;
+use qyard_model::api::{JobOptions, Submission};
 use qyard_model::{Bytes, Time, limits};
 
 pub(crate) use options::Changeable;
@@ -52,7 +52,7 @@ impl Request {
 
     pub(crate) fn into_submission(self, home: &Home) -> Result<Submission> {
         let mut program = match self.shell_line {
-            Some(line) => Program::shell_line(line, self.command),
+            Some(line) => Program::shell_line(line, self.command)?,
             None => Program::find(self.command, &self.options)?,
         };
         let options = self.options.over(program.directives.take().unwrap_or_default());
@@ -62,6 +62,7 @@ impl Request {
         job.name = job.name.or(Some(program.name));
         job.at_once = job.at_once.or(at_once.flatten());
         job.folder = Some(job.folder.map_or_else(|| options::current_folder().map(Bytes::from), Ok)?);
+        program.file.iter().try_for_each(|file| refuse_overwriting(file, &job))?;
         job.environment.splice(..0, inherited_environment(home));
         Ok(Submission {
             key: Some(new_key()?),
@@ -78,6 +79,15 @@ impl Request {
             options: job,
         })
     }
+}
+
+fn refuse_overwriting(program: &Path, job: &JobOptions) -> Result<()> {
+    for pattern in job.output.iter().chain(&job.error) {
+        let path = job.folder.clone().unwrap_or_default().as_path().join(pattern.0.as_path());
+        let is_same = path.canonicalize().is_ok_and(|path| program.canonicalize().is_ok_and(|program| program == path));
+        anyhow::ensure!(!is_same, "the output would overwrite {}, which the job runs", pattern.0);
+    }
+    Ok(())
 }
 
 /// It starts with the time, so that the store's index of keys grows at one end.

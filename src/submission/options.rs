@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use qyard_model::api::{After, JobOptions};
 use qyard_model::units::parse_duration;
 use qyard_model::{ArraySpec, Bytes, Condition, OutputPattern, Refusal, Target, Time};
@@ -22,7 +23,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "FIRST-LAST[:STEP][%AT_ONCE]")]
     pub(super) array: Option<ArraySpec>,
     /// One task for each line of the file (- for standard input), in $QYARD_LINE
-    #[arg(long, value_name = "FILE", conflicts_with = "array")]
+    #[arg(long, value_name = "FILE", value_parser = path(), conflicts_with = "array")]
     pub(super) each_line: Option<PathBuf>,
     /// Do not start until released
     #[arg(long)]
@@ -63,17 +64,31 @@ pub(crate) struct Changeable {
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     after_fail: Vec<Target>,
     /// Write standard output to this file; {id}, {task} and {name} are filled in
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<OsString>,
+    #[arg(short, long, value_name = "FILE", value_parser = output_path())]
+    output: Option<PathBuf>,
     /// Write standard error to this file, which may be the same
-    #[arg(short, long, value_name = "FILE")]
-    error: Option<OsString>,
+    #[arg(short, long, value_name = "FILE", value_parser = output_path())]
+    error: Option<PathBuf>,
     /// Run in this folder, not the current one
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, value_name = "FOLDER", value_parser = path())]
     pub(super) chdir: Option<PathBuf>,
     /// Set a variable for the job; may be repeated
     #[arg(long, value_name = "NAME=VALUE")]
     pub(super) env: Vec<OsString>,
+}
+
+/// No shell has seen a directive, nor the `~` in `--output=~/x`.
+fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().map(|path| match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    })
+}
+
+fn output_path() -> impl TypedValueParser<Value = PathBuf> {
+    path().try_map(|path| {
+        if path.as_os_str() == "-" { Err("leave the option out to have qyard keep the output") } else { Ok(path) }
+    })
 }
 
 /// Zero stands for no limit, which has to be asked for in words.
@@ -125,6 +140,10 @@ impl Changeable {
             chdir: self.chdir.or(base.chdir),
             env: [base.env, self.env].concat(),
         }
+    }
+
+    pub(super) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.output.iter().chain(&self.error).chain(&self.chdir)
     }
 
     fn has_dependencies(&self) -> bool {

@@ -18,6 +18,8 @@ use super::{directives, text};
 use crate::Usage;
 
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
+/// These read Windows line ends and a byte order mark by themselves; only the kernel does not.
+const TAKE_WINDOWS_FILES: [&str; 5] = ["python", "perl", "ruby", "node", "julia"];
 /// A shell would make nonsense of these, or do harm with them.
 const OTHER_LANGUAGES: [&str; 9] = ["py", "pl", "r", "rb", "jl", "js", "m", "tcl", "csh"];
 
@@ -26,6 +28,8 @@ pub(super) struct Program {
     pub(super) command: Vec<Bytes>,
     pub(super) script: Option<Bytes>,
     pub(super) script_at: Option<usize>,
+    /// Where the program or script is, if that is known.
+    pub(super) file: Option<PathBuf>,
     pub(super) name: Bytes,
     pub(super) summary: Option<Bytes>,
     pub(super) directives: Option<Options>,
@@ -42,8 +46,12 @@ fn base_name(word: &[u8]) -> Bytes {
 }
 
 impl Program {
-    pub(super) fn shell_line(line: OsString, arguments: Vec<OsString>) -> Self {
+    pub(super) fn shell_line(line: OsString, arguments: Vec<OsString>) -> Result<Self> {
         let line = Bytes::from(line);
+        ensure!(
+            !line.trim_ascii().iter().all(u8::is_ascii_digit),
+            Usage(format!("-c takes a shell line, not '{line}'; CPUs are --cpus N"))
+        );
         let name = line
             .fields_with(char::is_whitespace)
             .next()
@@ -54,7 +62,7 @@ impl Program {
         command.extend(
             (!arguments.is_empty()).then(|| name.clone()).into_iter().chain(arguments.into_iter().map(Into::into)),
         );
-        Self { command, name, summary: Some(line), ..Self::default() }
+        Ok(Self { command, name, summary: Some(line), ..Self::default() })
     }
 
     pub(super) fn find(words: Vec<OsString>, options: &Options) -> Result<Self> {
@@ -74,10 +82,10 @@ impl Program {
         };
         if program.command.is_empty() {
             // Some programs go by the name that they are called by, so one on PATH keeps it.
-            program.command.push(if is_on_path { typed } else { path.into() });
+            program.command.push(if is_on_path { typed } else { path.clone().into() });
         }
         program.command.extend(words.drain(1..));
-        Ok(Self { name, summary, ..program })
+        Ok(Self { name, summary, file: Some(path), ..program })
     }
 
     fn from_standard_input(arguments: Vec<Bytes>, options: &Options) -> Result<Self> {
@@ -106,6 +114,7 @@ impl Program {
     /// Leaves the command empty if the kernel can run the file as it is.
     fn script(content: &[u8], path: Option<&Path>, name: &str, options: &Options) -> Result<Self> {
         let script = text::clean(content);
+        ensure!(!script.trim_ascii().is_empty(), "{name} is empty");
         let directives = directives::read(&script, name)?;
         let first_line = script.trim_ascii_start().lines().next().unwrap_or_default();
         let mut command = interpreter(first_line, path, name, options)?;
@@ -114,31 +123,29 @@ impl Program {
             directives.is_none() && path.is_file() && !path.starts_with("/dev/fd") && *path != Path::new("/dev/stdin")
         });
         let is_clean = matches!(script, Cow::Borrowed(_));
-        let is_shell = command
-            .iter()
-            .flat_map(|word| word.split_str(" "))
-            .any(|word| SHELLS.contains(&&*base_name(word).to_string()));
+        let is_one_of = |names: &[&str]| {
+            let mut words = command.iter().flat_map(|word| word.split_str(" ")).map(|word| base_name(word).to_string());
+            words.any(|word| names.contains(&word.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.')))
+        };
+        let is_read_well =
+            is_clean || (is_one_of(&TAKE_WINDOWS_FILES) && !content.contains(&0) && content.contains(&b'\n'));
         let copy = |script: &[u8]| {
             limits::check_size("the script", script.len(), limits::SCRIPT_BYTES).map(|()| Some(script.into()))
         };
         match place {
             Some(path) if is_clean && script.starts_with(b"#!") && machine::may_execute(path) => Ok(Self::default()),
-            // Other languages take Windows line ends in their stride once the first line is dealt with.
-            Some(path)
-                if is_clean
-                    || (!is_shell && content.trim_ascii_start().starts_with(b"#!"))
-                    || (!is_shell && content.starts_with(b"\xEF\xBB\xBF")) =>
-            {
+            Some(path) if is_read_well => {
                 command.push(path.to_owned().into());
                 Ok(Self { command, ..Self::default() })
             }
-            // A shell does not, so it reads a clean copy, while `$0` still names the original.
-            Some(path) if is_shell => {
-                let own_name = [&b"${BASH_SOURCE[0]"[..], b"${BASH_SOURCE"]
-                    .iter()
-                    .fold(script.into_owned(), |text, name| text.replace(name, "${0"));
+            // A shell reads a clean copy, while `$0`, and its twin in bash, still name the original.
+            Some(path) if is_one_of(&SHELLS) => {
+                let script = script
+                    .replace("${BASH_SOURCE[0]", "${0")
+                    .replace("${BASH_SOURCE}", "${0}")
+                    .replace("$BASH_SOURCE", "${0}");
                 command.extend(["-c".into(), ". \"$QYARD_SCRIPT\"".into(), path.to_owned().into()]);
-                Ok(Self { command, script: copy(&own_name.replace("$BASH_SOURCE", "${0}"))?, ..Self::default() })
+                Ok(Self { command, script: copy(&script)?, ..Self::default() })
             }
             _ => Ok(Self {
                 script_at: Some(command.len()),

@@ -18,6 +18,7 @@ fn many_lines_each_reach_their_task() {
     let output = yard.output_of("seq -f 'line %g' 2500 | qyard submit --each-line - printenv QYARD_LINE");
     assert_eq!(output, yard.ok("seq -f 'line %g' 2500"));
     assert_eq!(yard.show("1_1234")["line"], "line 1234");
+    assert!(yard.ok("qyard list 1_77").ends_with("line 77"));
     assert_eq!(yard.json("qyard list 1 --tasks --json").as_array().unwrap().len(), 2500);
 }
 

@@ -19,6 +19,7 @@ fn jobs_are_selected_by_id_range_name_and_state() {
     );
     assert_eq!(yard.json("qyard release --state held --json")["changed"], json!(["1", "5"]));
     yard.says("qyard cancel", 2, "--all");
+    assert_eq!(yard.run("qyard wait --name nothing").stderr, b"qyard: no job has that name\n");
     yard.says("qyard cancel 1 99", 1, "no job 99");
     assert_eq!(yard.standing("1"), "cancelled cancelled");
     yard.says("qyard list --user nobody-at-all", 1, "nobody-at-all");

@@ -108,3 +108,50 @@ fn a_host_that_cannot_start_jobs_keeps_them_queued() {
     assert_eq!(yard.standing("1"), "queued");
     yard.ok("mkdir state/shepherds; qyard wait 1");
 }
+
+#[test]
+fn a_damaged_job_is_never_taken_for_a_success_and_stops_no_other() {
+    let yard = Yard::with_cpus(2);
+    yard.ok("qyard submit --hold --array 1-10 false; qyard release 1_1-3");
+    yard.ok("qyard submit --hold true; qyard submit --after 2 true");
+    yard.run("qyard submit true; qyard submit false; qyard submit test -e fixed; qyard wait 1_1-3 4-6");
+    yard.ok("qyard daemon stop; touch fixed");
+    yard.edit_store(
+        "UPDATE spans SET place = 'nowhere' WHERE job = 1;
+         UPDATE jobs SET owner = -1, queue = -1 WHERE id = 2;
+         UPDATE jobs SET cpus = -1 WHERE id = 4;
+         UPDATE endings SET ended_from = 'nowhere' WHERE job = 5;",
+    );
+    yard.says("qyard retry 1", 1, "damaged");
+    for id in ["1", "1_5", "2", "3", "4"] {
+        assert_eq!(yard.run(&format!("qyard wait {id}")).status.code(), Some(1), "job {id}");
+    }
+    yard.ok("qyard retry 5-6; qyard wait 6");
+    assert_eq!(yard.json("qyard prune --all --json")["jobs"], 6);
+}
+
+#[test]
+fn a_damaged_page_of_history_is_mended_when_it_is_met() {
+    let yard = Yard::with_cpus(2);
+    yard.ok(&format!("qyard run true; qyard submit {GATED}; qyard daemon stop"));
+    let path = yard.home.join("store/qyard.db");
+    yard.edit_store("VACUUM");
+    let query = "SELECT rootpage FROM sqlite_schema WHERE name = 'events'";
+    let page: u32 = rusqlite::Connection::open(&path).unwrap().query_row(query, [], |row| row.get(0)).unwrap();
+    let mut file = std::fs::read(&path).unwrap();
+    file.chunks_mut(4096).nth(page as usize - 1).unwrap().fill(0);
+    std::fs::write(path, file).unwrap();
+    until("the store is whole again", || yard.run("qyard show 1").status.success());
+    yard.ok("touch gate; qyard wait --all");
+}
+
+#[test]
+fn a_job_is_still_steered_after_its_sockets_and_the_boot_id_were_lost() {
+    let yard = Yard::with_cpus(1);
+    yard.ok("qyard submit sleep 1000");
+    yard.reaches("1", "running");
+    yard.ok("qyard daemon stop; rm state/run/*.sock");
+    yard.edit_store("DELETE FROM meta");
+    yard.ok("qyard cancel 1");
+    assert_eq!(yard.finish("1")["signal"], 15);
+}

@@ -14,6 +14,8 @@ fn run_has_the_jobs_streams_and_exit_status() {
     yard.says("qyard run -c 'kill -SEGV $$'", 139, "SIGSEGV");
     yard.says("qyard run --time 50ms sleep 1000", 143, "time limit");
     assert_eq!(yard.ok("qyard run --array 1-3 printenv QYARD_TASK_ID"), "1\n2\n3");
+    let job = "-c 'echo $QYARD_TASK_ID.$QYARD_ATTEMPT; [ $QYARD_ATTEMPT = 2 ]'";
+    assert_eq!(yard.ok(&format!("qyard run --array 1-3 --retries 1 {job} | xargs")), "1.1 1.2 2.1 2.2 3.1 3.2");
 }
 
 #[test]

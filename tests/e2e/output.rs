@@ -70,3 +70,21 @@ fn gigabytes_of_output_do_not_swell_the_daemon() {
         yard.ok(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", yard.daemon_pid())).parse().unwrap();
     assert!(peak_kib < 64 << 10, "{peak_kib} KiB");
 }
+
+#[test]
+fn a_file_that_tasks_share_is_emptied_once() {
+    let yard = Yard::with_cpus(4);
+    yard.ok("echo stale > all; qyard submit --array 1-200 -o all printenv QYARD_TASK_ID; qyard wait 1");
+    yard.ok("qyard retry 1_200 --succeeded; qyard wait 1");
+    assert_eq!(yard.ok("sort -n all"), yard.ok("seq 200; echo 200"));
+}
+
+#[test]
+fn output_stays_findable_when_a_job_is_modified() {
+    let yard = Yard::with_cpus(2);
+    yard.ok("qyard submit --hold --array 1-2 true; qyard release 1_1; qyard wait 1_1");
+    yard.says("qyard modify 1 -o moved", 1, "files cannot change");
+    yard.says("qyard run -c 'echo $QYARD_ATTEMPT; false' || qyard modify 2 -o moved", 1, "retry 2 --hold");
+    yard.run("qyard retry 2 --hold; qyard modify 2 -o moved; qyard release 2; qyard wait 2");
+    assert_eq!(yard.ok("qyard logs 2 --attempt 1; cat moved"), "1\n2");
+}

@@ -114,3 +114,12 @@ fn a_job_stuck_opening_a_fifo_blocks_nothing_and_can_be_ended() {
 fn a_job_on_an_idle_daemon_is_left_alone() {
     Yard::new().ok("qyard submit sleep 11; qyard wait 1");
 }
+
+#[test]
+fn a_shepherd_killed_while_its_child_is_stuck_is_noticed() {
+    let yard = Yard::with_cpus(1);
+    yard.ok("mkfifo fifo; qyard run -c 'echo $PPID > shepherd'; qyard submit -o fifo true");
+    yard.reaches("2", "running");
+    kill(yard.pid_in("shepherd"));
+    yard.reaches("2", "failed shepherd_lost");
+}

@@ -36,6 +36,12 @@ fn bad_directives_name_their_line() {
     yard.says("qyard submit job.sh", 1, "job.sh, line 3: unexpected argument '--cpu'");
     yard.write("job.sh", "true\n#QYARD --cpus 2\n");
     yard.says("qyard submit job.sh", 0, "line 2: this directive is ignored");
+    yard.write("job.sh", "#SBATCH -c 2\ntrue");
+    yard.says("qyard submit job.sh", 0, "line 1: another system's");
+    yard.write("job.sh", "#QYARD -o $USER.log\ntrue");
+    yard.says("qyard submit job.sh", 1, "line 1: variables are not filled in");
+    yard.write("job.sh", "#QYARD -o ~/log --chdir /\necho home");
+    assert_eq!(yard.ok("qyard run job.sh; cat log"), "home");
 }
 
 #[test]
@@ -62,6 +68,8 @@ fn a_copied_script_runs_however_it_was_saved() {
         assert_eq!(yard.output_of("qyard submit job.sh"), "saved|");
         assert_eq!(yard.output_of("qyard submit < job.sh"), "saved|");
     }
+    yard.write("prints.awk", "#!/usr/bin/awk -f\r\nBEGIN { print \\\r\n 7 }\r\n");
+    assert_eq!(yard.output_of("qyard submit prints.awk"), "7");
     assert_eq!(yard.output_of("qyard submit <(echo 'echo piped')"), "piped");
     assert_eq!(yard.output_of("printf '#!/usr/bin/awk -f\\nBEGIN { print ARGV[1] }' | qyard submit - word"), "word");
 }

@@ -78,6 +78,7 @@ fn what_cannot_run_is_refused_at_once() {
     yard.ok(
         "cp /bin/true binary; chmod -x binary; echo '#!/no/such' > bad.sh; echo 'import os' > bare.py; mkdir folder",
     );
+    yard.ok("touch empty.sh; echo true > job.sh");
     for (arguments, status, words) in [
         ("no-such-program", 1, "no program no-such-program"),
         ("./missing.sh", 1, "./missing.sh"),
@@ -86,6 +87,9 @@ fn what_cannot_run_is_refused_at_once() {
         ("./folder", 1, "Is a directory"),
         ("bad.sh", 1, "/no/such"),
         ("bare.py", 1, "#!"),
+        ("empty.sh", 1, "is empty"),
+        ("-o ./job.sh job.sh", 1, "overwrite"),
+        ("-c 2 true", 2, "--cpus"),
         ("--chdir nowhere true", 1, "nowhere"),
         ("--cpus 3 true", 1, "--cpus 2"),
         ("-q gpu true", 1, "batch"),

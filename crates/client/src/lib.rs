@@ -22,13 +22,19 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0}")]
+    #[error(transparent)]
     Refused(#[from] Refusal),
     /// The request may or may not have been carried out.
     #[error("lost the connection to the daemon: {0}")]
-    Lost(#[from] io::Error),
+    Lost(io::Error),
     #[error("cannot understand the daemon: {0}; if qyard was upgraded, run `qyard daemon stop`")]
     Garbled(String),
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Lost(error)
+    }
 }
 
 impl From<serde_json::Error> for Error {

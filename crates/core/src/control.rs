@@ -46,7 +46,7 @@ impl Core {
         history: &dyn History,
     ) -> Result<(), Refusal> {
         if let Command::Retry(retry) = &command {
-            let result = self.retry(now, retry, &scopes, history)?;
+            let result = self.retry(now, retry, &scopes, history);
             self.effects.push(Effect::Answer(ticket, result));
             return Ok(());
         }
@@ -182,6 +182,11 @@ impl Core {
                 "job {id} has started, so only its name, priority, time limit and retries can change"
             )));
         }
+        if change.options.moves_files() && job.started_at.is_some() {
+            return Err(Refusal::conflict(format!(
+                "tasks of job {id} have started, so its folder and files cannot change"
+            )));
+        }
         if change.options.at_once.is_some() && job.tally.total() == 1 {
             return Err(Refusal::invalid(format!("job {id} has one task, so there is no limit on tasks at once")));
         }
@@ -218,11 +223,9 @@ impl Core {
         history: &dyn History,
     ) -> Result<Refusal, Refusal> {
         let id = scope.job;
-        let state = match self.jobs.get(&id) {
-            Some(entry) => Some(entry.job.state),
-            None => history.job(id)?.map(|job| job.state),
-        };
-        let Some(state) = state else { return Ok(Refusal::no_such_job(id)) };
+        let job = self.jobs.get(&id).map_or_else(|| history.job(id), |entry| Ok(Some(entry.job.clone())))?;
+        let Some(job) = job else { return Ok(Refusal::no_such_job(id)) };
+        let (state, is_damaged) = (job.state, job.reason == Some(Reason::Damaged));
         let (verb, fitting) = match command {
             Command::Cancel => ("cancel", "unfinished"),
             Command::Hold => ("hold", "waiting to start"),
@@ -251,6 +254,10 @@ impl Core {
             (Command::Retry(_), State::Succeeded) => {
                 format!("; `qyard retry {id} --succeeded` runs it again")
             }
+            (Command::Modify(_), State::Failed | State::Cancelled) => {
+                format!("; run `qyard retry {id} --hold`, modify it, and release it")
+            }
+            (Command::Retry(_), State::Failed) if is_damaged => "; its record is damaged, so submit it again".into(),
             (Command::Retry(_), _) if !state.is_final() => {
                 format!(", and no task of it is {fitting}")
             }

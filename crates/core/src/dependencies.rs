@@ -107,7 +107,7 @@ impl Core {
             }
             (Some(task), _) => match self.untaken_ending(on, task) {
                 Some(state) => Some(state),
-                None => history.endings(on, task, &State::FINAL)?.first().map(|ending| ending.outcome.state()),
+                None => history.endings(on, task, &State::FINAL, 1)?.first().map(|ending| ending.outcome.state()),
             },
         };
         Ok(match state {

@@ -252,7 +252,7 @@ impl Core {
     }
 }
 
-pub(crate) fn severity(outcome: Outcome) -> u8 {
+fn severity(outcome: Outcome) -> u8 {
     match outcome.state() {
         State::Failed => 2,
         State::Cancelled => 1,

@@ -3,24 +3,18 @@
 use std::collections::BTreeSet;
 
 use qyard_model::api::{ControlResult, EventKind, Retry};
-use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Place, Scope, Span};
-use qyard_model::{JobId, Reason, Refusal, State, Tasks, Time};
+use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Job, Place, Scope, Span};
+use qyard_model::{JobId, Outcome, Reason, Refusal, State, Tasks, Time};
 
 use crate::dependencies::Verdict;
-use crate::jobs::severity;
+
 use crate::{Command, Core};
 
 /// A standing ending, and the parts of it that are to run again.
 type Reopening = (Ending, Vec<Tasks>);
 
 impl Core {
-    pub(crate) fn retry(
-        &mut self,
-        now: Time,
-        retry: &Retry,
-        scopes: &[Scope],
-        history: &dyn History,
-    ) -> Result<ControlResult, Refusal> {
+    pub(crate) fn retry(&mut self, now: Time, retry: &Retry, scopes: &[Scope], history: &dyn History) -> ControlResult {
         let mut result = ControlResult::default();
         let mut dependents = BTreeSet::new();
         let mut scopes = scopes.iter().peekable();
@@ -31,85 +25,102 @@ impl Core {
                 Some(scope) => scope.job,
                 None => match dependents.first() {
                     Some(dependent) => *dependent,
-                    None => return Ok(result),
+                    None => return result,
                 },
             };
             let is_dependent = dependents.remove(&job);
-            let asked = scope.map(|scope| reopenings(scope, &retry.states, history)).transpose()?.unwrap_or_default();
-            let is_asked = !asked.is_empty();
-            let reopenings = if is_asked || !is_dependent { asked } else { lost_to_dependencies(job, history)? };
-            if reopenings.is_empty() {
-                if let Some(scope) = scope.filter(|scope| scope.named) {
-                    result.refused.push(self.inapplicable(&Command::Retry(retry.clone()), scope, history)?);
+            match self.retry_job(now, retry, job, scope, is_dependent, history) {
+                Ok(Some((was_asked, more))) => {
+                    if was_asked { &mut result.changed } else { &mut result.revived }.push(job);
+                    dependents.extend(more);
                 }
-                continue;
+                Ok(None) => {}
+                Err(refusal) => result.refused.push(refusal),
             }
-
-            let ignore_dependencies = is_asked && retry.ignore_dependencies;
-            let unmet = if ignore_dependencies { Vec::new() } else { history.unmet(job)? };
-            let verdicts = self.judge(job, &unmet, history)?;
-            if let Some((dependency, _)) = verdicts.iter().find(|(_, verdict)| *verdict == Verdict::Never) {
-                result.refused.extend(is_asked.then(|| hopeless(job, *dependency)));
-                continue;
-            }
-            self.reopen(now, job, &reopenings, history)?;
-            if ignore_dependencies {
-                self.dependencies.clear(job);
-                self.changes.push(Change::DependenciesCleared(job));
-            }
-            self.depend(now, job, verdicts);
-            let tasks = scope
-                .filter(|scope| is_asked && !scope.is_whole() && scope.tasks.len() == 1)
-                .map(|scope| scope.tasks[0]);
-            self.note(now, job, EventKind::Retried, tasks);
-            self.touch(now, job);
-            if is_asked { &mut result.changed } else { &mut result.revived }.push(job);
-            dependents.extend(history.dependents(job)?);
         }
     }
 
-    fn reopen(&mut self, now: Time, id: JobId, reopenings: &[Reopening], history: &dyn History) -> Result<(), Refusal> {
+    /// If the job came back, says whether it was asked for itself, and gives its dependents.
+    /// All is read before anything is changed, so a refusal leaves the job as it was.
+    fn retry_job(
+        &mut self,
+        now: Time,
+        retry: &Retry,
+        id: JobId,
+        scope: Option<&Scope>,
+        is_dependent: bool,
+        history: &dyn History,
+    ) -> Result<Option<(bool, Vec<JobId>)>, Refusal> {
+        let asked = scope.map(|scope| reopenings(scope, &retry.states, history)).transpose()?.unwrap_or_default();
+        let is_asked = !asked.is_empty();
+        let reopenings = if is_asked || !is_dependent { asked } else { lost_to_dependencies(id, history)? };
+        let stored = history.job(id)?.filter(|job| !reopenings.is_empty() && job.reason != Some(Reason::Damaged));
+        let Some(stored) = stored else {
+            let named = scope.filter(|scope| scope.named);
+            return named
+                .map_or(Ok(None), |scope| Err(self.inapplicable(&Command::Retry(retry.clone()), scope, history)?));
+        };
+        let ignore_dependencies = is_asked && retry.ignore_dependencies;
+        let unmet = if ignore_dependencies { Vec::new() } else { history.unmet(id)? };
+        let verdicts = self.judge(id, &unmet, history)?;
+        if let Some((dependency, _)) = verdicts.iter().find(|(_, verdict)| *verdict == Verdict::Never) {
+            return if is_asked { Err(hopeless(id, *dependency)) } else { Ok(None) };
+        }
+        let (outcome, dependents) = (outcome_of_rest(&stored, &reopenings, history)?, history.dependents(id)?);
+
         if !self.jobs.contains_key(&id) {
-            self.admit(now, history.job(id)?.ok_or_else(|| Refusal::no_such_job(id))?);
+            self.admit(now, stored);
         }
-        let mut reopened_whole = BTreeSet::new();
-        for (ending, parts) in reopenings {
-            self.changes.push(Change::Reopened(*ending));
-            let attempt = ending.attempt + u32::from(ending.from == EndedFrom::Shepherd);
-            // A job that was held when its dependency failed comes back held.
-            let is_held = ending.from == EndedFrom::Hold && ending.outcome.reason == Some(Reason::DependencyFailed);
-            let place = if is_held { Place::Held } else { Place::Queued };
-            let mut rests = vec![ending.tasks];
-            for &tasks in parts {
-                *self.entry_mut(id).job.tally.of(ending.outcome.state()) -= tasks.count();
-                self.put_span(Span { job: id, tasks, attempt, failures: 0, place });
-                let rest = rests.pop().expect("parts are ascending and within their ending");
-                rests.extend(rest.without(tasks));
-            }
-            if rests.is_empty() {
-                reopened_whole.insert(ending.tasks);
-            }
-            self.changes.extend(rests.into_iter().map(|tasks| Change::Ended(Ending { tasks, ..*ending })));
-        }
-
-        let tally = self.jobs[&id].job.tally;
-        let mut standing = Vec::new();
-        if tally.failed + tally.cancelled > 0 {
-            standing = history.endings(id, Tasks::ALL, &[State::Failed, State::Cancelled])?;
-            standing.retain(|ending| !reopened_whole.contains(&ending.tasks));
-        }
+        reopenings.iter().for_each(|reopening| self.reopen(reopening, is_asked && retry.hold));
         let job = &mut self.entry_mut(id).job;
-        job.outcome = standing.iter().rev().map(|ending| ending.outcome).max_by_key(|outcome| severity(*outcome));
-        job.ended_at = None;
+        (job.outcome, job.ended_at) = (outcome, None);
         self.forget_start_of_single(id);
-        Ok(())
+        if ignore_dependencies {
+            self.dependencies.clear(id);
+            self.changes.push(Change::DependenciesCleared(id));
+        }
+        self.depend(now, id, verdicts);
+        let part = scope.filter(|scope| is_asked && !scope.is_whole() && scope.tasks.len() == 1);
+        self.note(now, id, EventKind::Retried, part.map(|scope| scope.tasks[0]));
+        self.touch(now, id);
+        Ok(Some((is_asked, dependents)))
     }
+
+    fn reopen(&mut self, (ending, parts): &Reopening, hold: bool) {
+        self.changes.push(Change::Reopened(*ending));
+        let attempt = ending.attempt.saturating_add(u32::from(ending.from == EndedFrom::Shepherd));
+        // A job that was held when its dependency failed comes back held.
+        let was_held = ending.from == EndedFrom::Hold && ending.outcome.reason == Some(Reason::DependencyFailed);
+        let place = if hold || was_held { Place::Held } else { Place::Queued };
+        let mut rests = vec![ending.tasks];
+        for &tasks in parts {
+            let count = self.entry_mut(ending.job).job.tally.of(ending.outcome.state());
+            *count = count.saturating_sub(tasks.count());
+            self.put_span(Span { job: ending.job, tasks, attempt, failures: 0, place });
+            let rest = rests.pop().expect("parts are ascending and within their ending");
+            rests.extend(rest.without(tasks));
+        }
+        self.changes.extend(rests.into_iter().map(|tasks| Change::Ended(Ending { tasks, ..*ending })));
+    }
+}
+
+/// The first of the worst outcomes that will still stand.
+fn outcome_of_rest(job: &Job, reopenings: &[Reopening], history: &dyn History) -> Result<Option<Outcome>, Refusal> {
+    let whole = reopenings.iter().filter(|(ending, parts)| *parts == [ending.tasks]);
+    let gone: BTreeSet<Tasks> = whole.map(|(ending, _)| ending.tasks).collect();
+    for (count, state) in [(job.tally.failed, State::Failed), (job.tally.cancelled, State::Cancelled)] {
+        let endings = history.endings(job.id, Tasks::ALL, &[state], (gone.len() + 1).min(count as usize))?;
+        if let Some(ending) = endings.iter().find(|ending| !gone.contains(&ending.tasks)) {
+            return Ok(Some(ending.outcome));
+        }
+    }
+    Ok(None)
 }
 
 fn reopenings(scope: &Scope, states: &[State], history: &dyn History) -> Result<Vec<Reopening>, Refusal> {
     let mut found: Vec<Reopening> = Vec::new();
     for &tasks in &scope.tasks {
-        for ending in history.endings(scope.job, tasks, states)? {
+        for ending in history.endings(scope.job, tasks, states, usize::MAX)? {
             let part = ending.tasks.overlap(tasks);
             match found.last_mut() {
                 Some((last, parts)) if *last == ending => parts.extend(part),
@@ -128,6 +139,6 @@ fn lost_to_dependencies(job: JobId, history: &dyn History) -> Result<Vec<Reopeni
 
 fn hopeless(job: JobId, Dependency { on, .. }: Dependency) -> Refusal {
     Refusal::conflict(format!(
-        "cannot retry job {job}: job {on} did not end as it requires; retry job {on}, or add --ignore-dependencies"
+        "cannot retry job {job}: job {on} did not end as it requires; retry job {on} if it is kept, or add --ignore-dependencies"
     ))
 }

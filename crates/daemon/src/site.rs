@@ -49,7 +49,7 @@ pub(crate) struct Site {
     pub(crate) open_files: Option<u64>,
     pub(crate) owner: UserId,
     pub(crate) started_at: Time,
-    /// The jobs that each commit changed.
+    /// The jobs that each commit changed. None at all means that any may have.
     pub(crate) commits: broadcast::Sender<Arc<[Job]>>,
     owner_name: OnceLock<String>,
     engine: mpsc::UnboundedSender<Input>,
@@ -111,6 +111,10 @@ impl Site {
             let spare = site.spare_readers().pop();
             let reader = spare.map_or_else(|| Reader::open(&site.home.database()), Ok)?;
             let value = reader.consistently(|reader| read(&site, reader));
+            if reader.has_met_corruption() {
+                site.tell(Input::CheckStore);
+                return value;
+            }
             let mut spares = site.spare_readers();
             if spares.len() < SPARE_READERS && reader.is_current(&site.home.database()) {
                 spares.push(reader);

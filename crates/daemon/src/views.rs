@@ -99,6 +99,11 @@ impl Subject {
             unfinished.chain(endings.iter().map(|ending| self.finished_row(ending, tasks))).collect();
         rows.sort_by_key(|row| row.id.indices);
         rows.truncate(limit);
+        for row in rows.iter_mut().filter(|row| self.spec.has_lines && row.count == 1) {
+            // Lines are numbered from 1.
+            let position = row.id.indices.map_or(0, |(number, _)| number.saturating_sub(1));
+            row.line = reader.lines(self.job.id, Tasks::one(position)).ok().and_then(|mut lines| lines.pop());
+        }
         Ok(rows)
     }
 
@@ -120,6 +125,7 @@ impl Subject {
         TaskRow {
             id: target(self.job.id, self.spec.array.as_ref(), tasks),
             count: tasks.count(),
+            line: None,
             attempt,
             state,
             reason,
@@ -177,7 +183,7 @@ impl Subject {
         attempts.extend(ending.filter(|_| one.is_some()));
         let after = self.dependencies(reader)?;
         let usage = reader.usage(id, tasks)?;
-        let line = one.filter(|_| self.spec.has_lines).and_then(|one| reader.lines(id, one).ok()?.pop());
+
         let timeline = self.timeline(reader, tasks, &attempts, task.as_ref())?;
         let file = |stream| match position {
             Some(position) => self.named_file(position, stream),
@@ -200,7 +206,7 @@ impl Subject {
                 folder: self.spec.folder.clone(),
                 array: self.spec.array.clone(),
                 at_once: settings.at_once,
-                line: line.clone(),
+                line: task.as_ref().and_then(|task| task.line.clone()),
                 time_limit_seconds: settings.time_limit.map(|limit| limit.as_secs_f64()),
                 start_at: settings.start_at,
                 retries: settings.retries,

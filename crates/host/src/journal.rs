@@ -9,7 +9,8 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use qyard_model::ShepherdId;
 use qyard_model::shepherd::{AttemptId, Report, WINDOW};
@@ -60,6 +61,15 @@ pub(crate) struct Writer {
 impl Writer {
     pub(crate) fn new(file: File) -> Self {
         Self { file, attempts: 0 }
+    }
+
+    pub(crate) fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// `false` once the home has been deleted, after which the shepherd's id may be another's.
+    pub(crate) fn is_in_place(&self) -> bool {
+        self.file.metadata().is_ok_and(|found| found.nlink() > 0)
     }
 
     /// A `Started` takes the next slot, and its `Ended` then replaces it.

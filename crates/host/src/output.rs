@@ -37,6 +37,13 @@ pub fn path(home: &Home, AttemptId { job, position, attempt }: AttemptId, stream
     })
 }
 
+/// The file that tells an array's tasks whether one of them has emptied the output that they share.
+pub(crate) fn open_witness(home: &Home, job: JobId, stream: Stream) -> io::Result<File> {
+    let path = folder_of(home, job).join(format!("{job}.emptied-{}", extension(stream)));
+    create_folders(&folder_of(home, job))?;
+    File::options().append(true).create(true).open(&path).doing("open", &path)
+}
+
 /// Where an attempt writes during its first moments.
 pub(crate) fn spool_path(home: &Home, shepherd: ShepherdId, stream: Stream) -> PathBuf {
     home.shepherd_file(shepherd, extension(stream))

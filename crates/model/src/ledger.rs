@@ -188,8 +188,8 @@ impl Scope {
 /// been taken from the core, committed or not.
 pub trait History {
     fn job(&self, job: JobId) -> Result<Option<Job>, Refusal>;
-    /// The standing endings in one of `states` that touch `tasks`, in order.
-    fn endings(&self, job: JobId, tasks: Tasks, states: &[State]) -> Result<Vec<Ending>, Refusal>;
+    /// Up to `limit` standing endings in one of `states` that touch `tasks`, in order.
+    fn endings(&self, job: JobId, tasks: Tasks, states: &[State], limit: usize) -> Result<Vec<Ending>, Refusal>;
     /// What `job` depends on and has not been given.
     fn unmet(&self, job: JobId) -> Result<Vec<Dependency>, Refusal>;
     /// The jobs with an unmet dependency on `job`.

@@ -5,15 +5,15 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0}")]
+    #[error(transparent)]
     Sqlite(#[from] rusqlite::Error),
-    #[error("{0}")]
+    #[error(transparent)]
     Io(#[from] std::io::Error),
     #[error("the store has format {found} and this qyard knows formats up to {known}; use the newer qyard")]
     TooNew { found: u32, known: u32 },
     #[error("a record is damaged: {0}")]
     Damaged(String),
-    #[error("{0}")]
+    #[error(transparent)]
     Refused(#[from] Refusal),
 }
 

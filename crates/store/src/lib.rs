@@ -24,6 +24,7 @@ pub use select::{Filter, Selected};
 pub struct Reader {
     connection: Connection,
     inode: Option<u64>,
+    has_met_corruption: std::cell::Cell<bool>,
 }
 
 pub struct Store {

@@ -69,10 +69,12 @@ impl Store {
     fn set_aside(&self, job: JobId, now: Time) -> Result<()> {
         self.execute("DELETE FROM spans WHERE job = ?", [job.0])?;
         self.execute("DELETE FROM dependencies WHERE job = ?", [job.0])?;
+        self.execute("UPDATE endings SET superseded = 1 WHERE job = ?", [job.0])?;
         self.execute(
             "UPDATE jobs SET state = 'failed', reason = 'damaged', end_reason = 'damaged', ended_at = ?2,
                  held = 0, queued = 0, running = 0, suspended = 0, succeeded = 0, failed = 1, cancelled = 0,
-                 priority = 0, cpus = 1, retries = 0, at_once = NULL, exit_code = NULL, signal = NULL
+                 exit_code = NULL, signal = NULL,
+                 owner = coalesce((SELECT owner FROM blobs JOIN specs ON id = environment WHERE job = ?1), owner)
              WHERE id = ?1",
             (job.0, now.0),
         )

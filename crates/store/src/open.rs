@@ -61,7 +61,7 @@ impl Store {
         migrate(&connection, MIGRATIONS)?;
         // The store works without it, as it must when the disk is full already.
         let _ = reserve_log(path);
-        Ok(Self { reader: Reader { connection, inode: inode(path) } })
+        Ok(Self { reader: Reader { connection, inode: inode(path), has_met_corruption: false.into() } })
     }
 
     /// For simulations.
@@ -69,7 +69,7 @@ impl Store {
         let connection = Connection::open_in_memory()?;
         connection.set_prepared_statement_cache_capacity(64);
         migrate(&connection, MIGRATIONS)?;
-        Ok(Self { reader: Reader { connection, inode: None } })
+        Ok(Self { reader: Reader { connection, inode: None, has_met_corruption: false.into() } })
     }
 }
 
@@ -79,7 +79,7 @@ impl Reader {
         // `unix-excl` treats a read-only connection as another process's, hence the pragma.
         let connection = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         connection.execute_batch("PRAGMA query_only = ON; PRAGMA cache_size = -256;")?;
-        Ok(Self { connection, inode: inode(path) })
+        Ok(Self { connection, inode: inode(path), has_met_corruption: false.into() })
     }
 }
 

@@ -40,12 +40,20 @@ impl Reader {
         parameters: impl Params,
         mut visit: impl FnMut(&mut Columns) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let mut statement = self.connection.prepare_cached(sql)?;
-        let mut rows = statement.query(parameters)?;
-        while let Some(row) = rows.next()?
-            && visit(&mut Columns::new(row))?.is_continue()
-        {}
-        Ok(())
+        let run = || {
+            let mut statement = self.connection.prepare_cached(sql)?;
+            let mut rows = statement.query(parameters)?;
+            while let Some(row) = rows.next()?
+                && visit(&mut Columns::new(row))?.is_continue()
+            {}
+            Ok(())
+        };
+        run().inspect_err(|error: &Error| self.has_met_corruption.update(|has| has || error.is_corruption()))
+    }
+
+    /// Whether a query has run into a damaged page, however that error was then passed on.
+    pub fn has_met_corruption(&self) -> bool {
+        self.has_met_corruption.get()
     }
 
     pub(crate) fn all<T>(
@@ -103,7 +111,7 @@ impl Reader {
     }
 
     pub fn find_job(&self, job: JobId) -> Result<Option<Job>> {
-        self.one(&format!("SELECT {JOB_COLUMNS} FROM jobs WHERE id = ?"), [job.0], |row| row.job())
+        self.one(&format!("SELECT {JOB_COLUMNS} FROM jobs WHERE id = ?"), [job.0], |row| row.job_or_wreck())
     }
 
     pub fn name(&self, job: JobId) -> Result<Bytes> {
@@ -197,7 +205,11 @@ impl Reader {
     ) -> Result<Vec<T>> {
         let mut found = Vec::new();
         self.each(sql, (job.0, tasks.first), |row| {
-            let (covers, value) = read(row)?;
+            let (covers, value) = match read(row) {
+                // One task's damaged record must not hide the others'.
+                Err(error) if error.is_damaged_record() => return Ok(ControlFlow::Continue(())),
+                found => found?,
+            };
             if covers.first > tasks.last || found.len() == limit {
                 return Ok(ControlFlow::Break(()));
             }
@@ -207,19 +219,27 @@ impl Reader {
         Ok(found)
     }
 
-    /// The states of some of a job's tasks. A whole job's are in its record.
+    /// The states of some of a job's tasks; a whole job's are in its record. While any is
+    /// unfinished, the finished ones are not read, which would be slow, and count as succeeded.
     pub fn tally(&self, scope: &Scope) -> Result<Tally> {
         let mut tally = Tally::default();
+        let within = |covers: Tasks, tasks| covers.overlap(tasks).map_or(0, Tasks::count);
         for &tasks in &scope.tasks {
-            let spans = self
-                .spans(scope.job, tasks, usize::MAX, |_| true)?
-                .into_iter()
-                .map(|span| (span.tasks, span.place.state()));
-            let endings = self.standing_endings(scope.job, tasks, usize::MAX, |_| true)?;
-            for (covers, state) in spans.chain(endings.iter().map(|ending| (ending.tasks, ending.outcome.state()))) {
-                *tally.of(state) += covers.overlap(tasks).map_or(0, Tasks::count);
+            for span in self.spans(scope.job, tasks, usize::MAX, |_| true)? {
+                *tally.of(span.place.state()) += within(span.tasks, tasks);
             }
         }
+        let finished = scope.tasks.iter().map(|tasks| tasks.count()).sum::<u32>().saturating_sub(tally.total() as u32);
+        if tally.unfinished() > 0 {
+            return Ok(Tally { succeeded: finished, ..tally });
+        }
+        for &tasks in &scope.tasks {
+            for ending in self.standing_endings(scope.job, tasks, usize::MAX, |_| true)? {
+                *tally.of(ending.outcome.state()) += within(ending.tasks, tasks);
+            }
+        }
+        // Those with no record were set aside as damaged.
+        tally.failed += finished.saturating_sub(tally.finished() as u32);
         Ok(tally)
     }
 
@@ -263,8 +283,14 @@ impl History for Reader {
         Ok(self.find_job(job)?)
     }
 
-    fn endings(&self, job: JobId, tasks: Tasks, states: &[State]) -> std::result::Result<Vec<Ending>, Refusal> {
-        Ok(self.standing_endings(job, tasks, usize::MAX, |ending| states.contains(&ending.outcome.state()))?)
+    fn endings(
+        &self,
+        job: JobId,
+        tasks: Tasks,
+        states: &[State],
+        limit: usize,
+    ) -> std::result::Result<Vec<Ending>, Refusal> {
+        Ok(self.standing_endings(job, tasks, limit, |ending| states.contains(&ending.outcome.state()))?)
     }
 
     fn unmet(&self, job: JobId) -> std::result::Result<Vec<Dependency>, Refusal> {

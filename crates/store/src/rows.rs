@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use qyard_model::ledger::{Booking, Dependency, Ending, Job, Place, Span};
 use qyard_model::{
-    Exit, JobId, Outcome, QueueId, Run, Settings, ShepherdId, StartFailure, Tally, Tasks, Time, UserId, limits,
+    Exit, JobId, Outcome, QueueId, Reason, Run, Settings, ShepherdId, StartFailure, Tally, Tasks, Time, UserId, limits,
 };
 use rusqlite::Row;
 use rusqlite::types::{FromSql, ValueRef};
@@ -114,6 +114,31 @@ impl<'a> Columns<'a> {
             && job.tally.total() <= limits::ARRAY_TASKS.into()
             && job.state.is_final() == job.ended_at.is_some();
         is_sound.then_some(job).ok_or_else(|| damaged("impossible values"))
+    }
+
+    /// A row that cannot be read stands for a job that failed as damaged. So it is still listed,
+    /// waited for and pruned, and is never taken for a success.
+    pub(crate) fn job_or_wreck(&mut self) -> Result<Job> {
+        let start = self.next;
+        self.job().or_else(|_| {
+            self.next = start + JOB_COLUMNS.split(',').count();
+            let outcome = Outcome::without_exit(Reason::Damaged);
+            Ok(Job {
+                id: JobId(self.row.get(start)?),
+                owner: UserId(self.row.get(start + 1).unwrap_or(0)),
+                fingerprint: 0,
+                submitted_at: Time(self.row.get(start + 3).unwrap_or(0)),
+                queue: QueueId(0),
+                settings: Settings::default(),
+                state: outcome.state(),
+                reason: outcome.reason,
+                paused: false,
+                tally: Tally { failed: 1, ..Tally::default() },
+                started_at: None,
+                ended_at: None,
+                outcome: Some(outcome),
+            })
+        })
     }
 
     pub(crate) fn span(&mut self) -> Result<Span> {

@@ -50,6 +50,16 @@ pub fn salvage(path: &Path, damaged: &Store) -> Result<PathBuf> {
     Ok(kept)
 }
 
+impl Store {
+    /// Reads every page. Fails, as corruption, if one is damaged.
+    pub fn check(&self) -> Result<()> {
+        let verdict: String = self.connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+        self.has_met_corruption.set(false);
+        let corrupt = rusqlite::ffi::Error::new(rusqlite::ffi::SQLITE_CORRUPT);
+        if verdict == "ok" { Ok(()) } else { Err(rusqlite::Error::SqliteFailure(corrupt, Some(verdict)).into()) }
+    }
+}
+
 fn copy_rows(from: &Store, to: &Store, table: &str, order: &str) -> Result<()> {
     let mut select = from.connection.prepare(&format!("SELECT * FROM {table} ORDER BY {order}"))?;
     let columns = select.column_count();

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use qyard_model::ledger::Scope;
 use qyard_model::{Bytes, JobId, JobRef, QueueId, Refusal, State, Target, Tasks, Time, UserId};
 
-use crate::rows::{Columns, JOB_COLUMNS};
+use crate::rows::JOB_COLUMNS;
 use crate::{Listed, Reader, Result};
 
 /// A job must pass every part that is set.
@@ -158,15 +158,9 @@ impl Reader {
             states.join(" "),
             filter.ended_before.map(|at| at.0),
         );
-        self.each(&sql, parameters, |row| match listed(row) {
-            Ok(listed) => Ok(visit(listed)),
-            // One bad row of history must not hide the others.
-            Err(error) if error.is_damaged_record() => Ok(ControlFlow::Continue(())),
-            Err(error) => Err(error),
+        self.each(&sql, parameters, |row| {
+            let (job, is_array, name) = (row.job_or_wreck()?, row.get()?, row.bytes()?);
+            Ok(visit(Listed { job, is_array, name, summary: row.text().unwrap_or_default() }))
         })
     }
-}
-
-fn listed<'a>(row: &mut Columns<'a>) -> Result<Listed<'a>> {
-    Ok(Listed { job: row.job()?, is_array: row.get()?, name: row.bytes()?, summary: row.text()? })
 }

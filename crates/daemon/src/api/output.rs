@@ -82,10 +82,9 @@ impl Source {
             }
             _ => Stage::Over,
         };
-        Ok(Self {
-            path: named.map_or_else(|| output::path(&site.home, id, query.stream), |path| path.as_path().into()),
-            stage,
-        })
+        // An attempt from before `modify -o` has its output here still.
+        let kept = output::path(&site.home, id, query.stream);
+        Ok(Self { path: named.filter(|_| !kept.exists()).map_or(kept, |path| path.as_path().into()), stage })
     }
 }
 
@@ -150,5 +149,5 @@ impl Follower {
 
 /// Also returns if commits were missed.
 async fn change_of(job: JobId, commits: &mut Receiver<Arc<[qyard_model::ledger::Job]>>) {
-    while commits.recv().await.is_ok_and(|jobs| jobs.iter().all(|changed| changed.id != job)) {}
+    while commits.recv().await.is_ok_and(|jobs| !jobs.is_empty() && jobs.iter().all(|changed| changed.id != job)) {}
 }

@@ -33,8 +33,19 @@ pub(super) async fn wait(
     let chosen = choose(&site, caller, selection).await?;
     let filter = chosen.filter.clone();
     let commits = site.commits.subscribe();
-    let selected = site.read(move |_, reader| Ok(reader.select(caller, &chosen.ids)?)).await?;
-    selected.refused.first().cloned().map_or(Ok(()), Err)?;
+    let selected = site.read(move |_, reader| {
+        let selected = reader.select(caller, &chosen.ids)?;
+        selected.refused.first().cloned().map_or(Ok(()), Err)?;
+        let mut is_mistyped = chosen.filter.name.is_some();
+        if is_mistyped {
+            reader.scan(&selected.ranges, &chosen.filter, |_| {
+                is_mistyped = false;
+                ControlFlow::Break(())
+            })?;
+        }
+        if is_mistyped { Err(Refusal::not_found("no job has that name")) } else { Ok(selected) }
+    });
+    let selected = selected.await?;
     let waiter = Waiter {
         site,
         commits,
@@ -82,8 +93,8 @@ impl Awaited {
             return Ok(Finding::Unfinished(open));
         }
         let tallies = self.tallies(reader, false)?;
-        if tallies.is_empty() && self.filter.name.is_some() {
-            return Err(Refusal::not_found("no job has that name"));
+        if let Some(job) = self.selected.named.keys().find(|job| matches!(reader.find_job(**job), Ok(None))) {
+            return Err(Refusal::no_such_job(*job));
         }
         let mut progress = Progress { done: true, ..Progress::default() };
         for (job, tally) in tallies {
@@ -141,7 +152,7 @@ impl Waiter {
         while !self.open.is_empty() {
             tokio::select! {
                 commit = self.commits.recv() => {
-                    let Ok(jobs) = commit else { return Ok(()) };
+                    let Some(jobs) = commit.ok().filter(|jobs| !jobs.is_empty()) else { return Ok(()) };
                     for job in jobs.iter() {
                         self.update(job).await?;
                     }

@@ -73,15 +73,16 @@ impl Links {
         self.last_id = self.last_id.max(id);
         self.attend(id, move |link, orders| async move {
             let home = &link.site.home;
+            let is_dead = || journal::is_shepherd_alive(home, id).map(|alive| !alive);
+            // A live shepherd whose socket was deleted makes a new one.
             let connect = || match socket::connect(&home.shepherd_socket(id)) {
-                Err(error) if socket::is_absent(&error) => Ok(Some(None)),
+                Err(error) if socket::is_absent(&error) => Ok(is_dead()?.then_some(None)),
                 connection => connection.map(|connection| Some(Some(connection))),
             };
             if let Some(connection) = until(|| std::future::ready(connect())).await {
                 link.relay(connection, orders).await;
             }
-            until(|| std::future::ready(journal::is_shepherd_alive(home, id).map(|alive| (!alive).then_some(()))))
-                .await;
+            until(|| std::future::ready(is_dead().map(|dead| dead.then_some(())))).await;
             link.tell(link.bury(None).await);
         });
         self.send(id, Order::Recall);

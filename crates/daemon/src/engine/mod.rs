@@ -50,6 +50,8 @@ pub(crate) enum Input {
         id: ShepherdId,
         news: News,
     },
+    /// A reader has run into a damaged page.
+    CheckStore,
     Stop,
 }
 
@@ -81,6 +83,8 @@ pub(crate) struct Engine {
     orders: Vec<(ShepherdId, Order)>,
     forgotten: Vec<ShepherdId>,
     changed: Vec<Job>,
+    /// Jobs may have been set aside or lost, which `changed` does not show.
+    is_reloaded: bool,
 
     /// Commands that the core has yet to answer, with what was refused before it saw them.
     tickets: BTreeMap<Ticket, (Reply<ControlResult>, Vec<Refusal>)>,
@@ -104,6 +108,7 @@ impl Engine {
             orders: Vec::new(),
             forgotten: Vec::new(),
             changed: Vec::new(),
+            is_reloaded: false,
             tickets: BTreeMap::new(),
             last_ticket: 0,
         })
@@ -151,6 +156,9 @@ impl Engine {
             self.attempt(|engine| engine.take(now, input));
         }
         self.attempt(|engine| engine.conclude(now));
+        if self.core.is_some() && self.store.has_met_corruption() {
+            self.attempt(|engine| engine.store.check());
+        }
         for reply in std::mem::take(&mut self.syncs) {
             let _ = reply.send(Ok(Load {
                 cpus_in_use: self.core.as_ref().map_or(0, Core::cpus_in_use),
@@ -180,6 +188,7 @@ impl Engine {
             Input::Sync(reply) => self.syncs.push(reply),
             Input::Shepherd { generation, id, news } if self.links.is_current(generation) => self.hear(now, id, news),
             Input::Shepherd { .. } => {}
+            Input::CheckStore => return self.store.check(),
             Input::Stop => drop(self.stop_by.get_or_insert(Instant::now() + STOP_WITHIN)),
         }
         Ok(())
@@ -233,6 +242,7 @@ impl Engine {
         let is_awaited =
             !(self.answers.is_empty() && self.syncs.is_empty() && self.orders.is_empty() && self.forgotten.is_empty())
                 || self.changed.iter().any(|job| job.state.is_final())
+                || self.is_reloaded
                 || self.stop_by.is_some();
         if is_awaited || self.commit_by.is_some_and(|by| by <= Instant::now()) {
             self.commit()?;
@@ -295,6 +305,9 @@ impl Engine {
         self.answers.drain(..).for_each(|answer| answer(None));
         self.orders.drain(..).for_each(|(shepherd, order)| self.links.send(shepherd, order));
         self.forgotten.drain(..).for_each(|shepherd| journal::forget(&self.site.home, shepherd));
+        if std::mem::take(&mut self.is_reloaded) {
+            let _ = self.site.commits.send(Arc::new([]));
+        }
         if !self.changed.is_empty() {
             let _ = self.site.commits.send(std::mem::take(&mut self.changed).into());
         }

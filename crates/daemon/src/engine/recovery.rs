@@ -30,23 +30,20 @@ impl Engine {
             self.store.set_meta(BOOT_KEY, &boot_id)?;
         }
         for id in shepherds {
+            // A held lock outweighs a boot id, which a damaged store may have lost.
+            let contents = if journal::is_shepherd_alive(&home, id)? { None } else { Some(journal::read(&home, id)?) };
             // What ended while no daemon ran is known before the first request is answered.
-            if has_rebooted {
-                self.hear(
-                    now,
-                    id,
-                    News { fate: Some(Fate::Rebooted), ..remains(&home, id, journal::read(&home, id)?) },
-                );
-            } else if !journal::is_shepherd_alive(&home, id)?
-                && let contents = journal::read(&home, id)?
-                && contents.is_whole
-                && contents.unfinished().is_none()
-            {
-                self.hear(now, id, remains(&home, id, contents));
-            } else {
-                self.links.adopt(id);
+            match contents {
+                Some(contents) if has_rebooted => {
+                    self.hear(now, id, News { fate: Some(Fate::Rebooted), ..remains(&home, id, contents) })
+                }
+                Some(contents) if contents.is_whole && contents.unfinished().is_none() => {
+                    self.hear(now, id, remains(&home, id, contents))
+                }
+                _ => self.links.adopt(id),
             }
         }
+        self.is_reloaded = true;
         machine::release_memory();
         Ok(())
     }
@@ -70,7 +67,7 @@ impl Engine {
         for (reply, _) in std::mem::take(&mut self.tickets).into_values() {
             let _ = reply.send(Err(refusal.clone()));
         }
-        if error.is_corruption() {
+        if error.is_corruption() || self.store.has_met_corruption() {
             match self.salvage() {
                 Ok(kept) => tracing::error!(
                     "the store was rebuilt from what could be read; the damaged file is {}",

@@ -1,7 +1,10 @@
 //! From a request's ids and names to the core's terms.
 
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use qyard_core::{Command, Core, Modification, NewJob, Ticket};
 use qyard_model::api::{Action, After, Amendment, ControlResult, JobOptions, Submission};
@@ -11,6 +14,8 @@ use qyard_store::{Error, Filter, Result, Store};
 
 use super::{Engine, Reply};
 use crate::site::Site;
+
+const LARGE_JOB_BYTES: usize = 64 << 10;
 
 /// A submission that is sound in itself.
 pub(crate) struct Admission {
@@ -26,6 +31,9 @@ impl Admission {
         // It is only a hint, so it may differ between builds.
         let mut hasher = DefaultHasher::new();
         (owner, &payload.spec.command, &payload.spec.folder, &payload.script, &payload.environment.0).hash(&mut hasher);
+        // Each grant carries its job whole, so large jobs are kept from being granted by the hundred.
+        let command_bytes: usize = payload.spec.command.iter().chain(&payload.script).map(|word| word.len()).sum();
+        (command_bytes + payload.environment.0.len() > LARGE_JOB_BYTES).then(|| Time::now().0).hash(&mut hasher);
         let fingerprint = hasher.finish() as i64;
         Ok(Self { job: NewJob { owner, queue, settings, fingerprint, hold, dependencies: Vec::new(), payload }, after })
     }
@@ -137,9 +145,22 @@ fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Sc
     }
     options.settings(Default::default())?;
     let dependencies = options.after.as_ref().map(|after| dependencies(store, caller, after)).transpose()?;
-    let amended = scopes.iter().filter(|_| options.name.is_some() || options.affects_launch());
-    let amendments =
-        amended.map(|scope| Ok((scope.job, amendment(store, scope.job, &options)?))).collect::<Result<_>>()?;
+    let (mut amendments, mut extended) = (BTreeMap::new(), HashMap::new());
+    for scope in scopes.iter().filter(|_| options.name.is_some() || options.affects_launch()) {
+        let mut amendment = amendment(store, scope.job, &options)?;
+        if !options.environment.is_empty() {
+            amendment.environment = Some(match extended.entry(store.environment(scope.job)?.0) {
+                Entry::Occupied(known) => Arc::clone(known.get()),
+                Entry::Vacant(new) => {
+                    let old = Environment(new.key().clone());
+                    let entries: Vec<_> =
+                        old.entries().map(Bytes::from).chain(options.environment.iter().cloned()).collect();
+                    new.insert(Arc::new(Environment::new(&entries)?)).clone()
+                }
+            });
+        }
+        amendments.insert(scope.job, amendment);
+    }
     Ok(Modification { options, dependencies, amendments })
 }
 
@@ -155,16 +176,7 @@ fn amendment(store: &Store, job: JobId, options: &JobOptions) -> Result<Amendmen
     if store.find_job(job)?.is_some_and(|job| job.started_at.is_some()) {
         spec.name = earlier_name;
     }
-    let environment = (!options.environment.is_empty()).then(|| {
-        let entries = store
-            .environment(job)?
-            .entries()
-            .map(Bytes::from)
-            .chain(options.environment.iter().cloned())
-            .collect::<Vec<_>>();
-        Result::Ok(Environment::new(&entries)?)
-    });
-    Ok(Amendment { name, spec, environment: environment.transpose()? })
+    Ok(Amendment { name, spec, environment: None })
 }
 
 fn dependencies(store: &Store, caller: UserId, after: &[After]) -> Result<Vec<Dependency>> {

@@ -8,12 +8,12 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use qyard_model::{StartFailure, StartStep};
-use rustix::fs::{Access, Mode, OFlags};
+use rustix::fs::{Access, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stdout};
@@ -47,12 +47,21 @@ pub(crate) enum Sink {
         path: CString,
         /// Made if they are missing, outermost first.
         folders: Vec<CString>,
-        truncate: bool,
+        emptying: Emptying,
     },
     SameAsStdout,
 }
 
+pub(crate) enum Emptying {
+    Never,
+    Always,
+    /// By whichever task comes first, as told by this file, which is empty until one has.
+    Once(std::fs::File),
+}
+
 pub(crate) struct Plan {
+    /// The shepherd's lock and sockets. A child stuck before `execve` must not keep them open.
+    pub(crate) not_for_child: Vec<RawFd>,
     pub(crate) program: Rc<Program>,
     pub(crate) more_environment: Vec<CString>,
     pub(crate) stdout: Sink,
@@ -133,6 +142,10 @@ type Failure = (StartStep, Errno);
 fn prepare(plan: &Plan) -> Result<(), Failure> {
     let during = |step| move |errno| (step, errno);
     let program = &*plan.program;
+    for descriptor in &plan.not_for_child {
+        // SAFETY: this process has its own table of descriptors, and never uses these.
+        unsafe { rustix::io::close(*descriptor) };
+    }
     // A group of its own, so that `kill 0` in the job spares the shepherd.
     match program.source {
         Source::Terminal(_) => rustix::process::setsid().map(drop),
@@ -149,18 +162,31 @@ fn prepare(plan: &Plan) -> Result<(), Failure> {
     redirect(&plan.stderr, |fd| dup2_stderr(fd)).map_err(during(StartStep::Error))
 }
 
-fn open(path: &CStr, flags: OFlags) -> Result<OwnedFd, Errno> {
-    rustix::fs::open(path, flags | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::from_raw_mode(0o666))
+/// Left for `execve` to close: dropping it would call the C library.
+fn open(path: &CStr, flags: OFlags) -> Result<ManuallyDrop<OwnedFd>, Errno> {
+    rustix::fs::open(path, flags | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::from_raw_mode(0o666)).map(ManuallyDrop::new)
+}
+
+/// No task writes before it has been through here, so nothing of this job's is ever wiped out.
+fn empty_once(file: BorrowedFd, witness: BorrowedFd) -> Result<(), Errno> {
+    rustix::fs::flock(witness, FlockOperation::LockExclusive)?;
+    if rustix::fs::fstat(witness)?.st_size == 0 {
+        // A device or a FIFO cannot be emptied, and need not be.
+        let _ = rustix::fs::ftruncate(file, 0);
+        rustix::fs::ftruncate(witness, 1)?;
+        rustix::fs::fsync(witness)?;
+    }
+    rustix::fs::flock(witness, FlockOperation::Unlock)
 }
 
 fn connect_input(source: &Source) -> Result<(), Errno> {
     match source {
         Source::Inherited => Ok(()),
-        Source::Pipe(path) => dup2_stdin(open(path, OFlags::RDONLY)?),
+        Source::Pipe(path) => dup2_stdin(&*open(path, OFlags::RDONLY)?),
         Source::Terminal(path) => {
             let terminal = open(path, OFlags::RDWR)?;
-            rustix::process::ioctl_tiocsctty(&terminal)?;
-            dup2_stdin(&terminal).and(dup2_stdout(&terminal)).and(dup2_stderr(&terminal))
+            rustix::process::ioctl_tiocsctty(&*terminal)?;
+            dup2_stdin(&*terminal).and(dup2_stdout(&*terminal)).and(dup2_stderr(&*terminal))
         }
     }
 }
@@ -171,9 +197,9 @@ fn redirect(sink: &Sink, install: impl Fn(BorrowedFd) -> Result<(), Errno>) -> R
         Sink::SameAsStdout => install(stdout()),
         // SAFETY: it was open at the clone, and this process has its own copy of the table.
         Sink::Descriptor(number) => install(unsafe { BorrowedFd::borrow_raw(*number) }),
-        Sink::File { path, folders, truncate } => {
+        Sink::File { path, folders, emptying } => {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND;
-            let flags = if *truncate { flags | OFlags::TRUNC } else { flags };
+            let flags = if matches!(emptying, Emptying::Always) { flags | OFlags::TRUNC } else { flags };
             let file = match open(path, flags) {
                 Err(Errno::NOENT) => {
                     folders.iter().try_for_each(|folder| {
@@ -185,8 +211,11 @@ fn redirect(sink: &Sink, install: impl Fn(BorrowedFd) -> Result<(), Errno>) -> R
                     open(path, flags)
                 }
                 file => file,
-            };
-            install(std::os::fd::AsFd::as_fd(&file?))
+            }?;
+            if let Emptying::Once(witness) = emptying {
+                empty_once(file.as_fd(), witness.as_fd())?;
+            }
+            install(file.as_fd())
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use qyard_model::shepherd::{Order, Report, WINDOW};
@@ -12,6 +13,8 @@ use crate::{machine, socket, wire};
 
 /// Results of short tasks travel together, so that the daemon is not woken for each.
 const BATCH_FOR: Duration = Duration::from_millis(10);
+
+const CHECK_SOCKET_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Link {
     listener: UnixListener,
@@ -40,7 +43,17 @@ impl Link {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.send_by
+        if self.is_connected() { self.send_by } else { Some(Instant::now() + CHECK_SOCKET_EVERY) }
+    }
+
+    /// A cleaner of `/tmp` may have deleted the socket that the next daemon will call.
+    pub(super) fn stay_reachable(&mut self, path: &Path) {
+        if !path.exists()
+            && let Ok(listener) = socket::listen(path)
+            && listener.set_nonblocking(true).is_ok()
+        {
+            self.listener = listener;
+        }
     }
 
     /// Takes the caller as the daemon, in place of any other.

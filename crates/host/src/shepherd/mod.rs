@@ -13,7 +13,7 @@ mod spool;
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Instant;
 
 use nix::sys::signal::{SigSet, Signal};
@@ -69,6 +69,9 @@ impl Shepherd {
             }
             if signalled {
                 self.take_signal()?;
+            }
+            if !self.link.is_connected() && self.journal.is_in_place() {
+                self.link.stay_reachable(&self.home.shepherd_socket(self.id));
             }
             self.tend(signalled)?;
             self.start_next()?;
@@ -135,7 +138,9 @@ impl Shepherd {
             && !self.leaving
             && let Some(batch) = self.granted.front_mut()
         {
-            let (id, plan) = batch.take(&mut self.spool)?;
+            let (listener, daemon) = self.link.descriptors();
+            let own = [self.journal.as_fd(), listener].into_iter().chain(daemon).map(|own| own.as_raw_fd());
+            let (id, plan) = batch.take(&mut self.spool, own.collect())?;
             let time_limit = batch.time_limit();
             self.granted.pop_front_if(|batch| batch.remaining() == 0);
             let at = Time::now();

@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::io;
+use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -11,7 +12,7 @@ use qyard_model::shepherd::{AttemptId, Grant};
 use qyard_model::{DEFAULT_PATH, Input, ShepherdId, Stream};
 
 use super::Spool;
-use crate::process::spawn::{Plan, Program, Sink, Source};
+use crate::process::spawn::{Emptying, Plan, Program, Sink, Source};
 use crate::{Doing, Home};
 
 /// The tasks of one grant that have yet to start.
@@ -79,7 +80,7 @@ impl Batch {
         self.grant.time_limit
     }
 
-    pub(super) fn take(&mut self, spool: &mut Spool) -> io::Result<(AttemptId, Plan)> {
+    pub(super) fn take(&mut self, spool: &mut Spool, not_for_child: Vec<RawFd>) -> io::Result<(AttemptId, Plan)> {
         let launch = &self.grant.launch;
         let id = AttemptId { position: self.grant.first.position + self.taken, ..self.grant.first };
         if let Some(script) = launch.script.as_ref().filter(|_| self.taken == 0 || !self.script_path.exists()) {
@@ -101,7 +102,7 @@ impl Batch {
         };
         self.taken += 1;
         let more_environment = task_variables.into_iter().flatten().collect();
-        Ok((id, Plan { program: self.program.clone(), more_environment, stdout, stderr }))
+        Ok((id, Plan { not_for_child, program: self.program.clone(), more_environment, stdout, stderr }))
     }
 
     fn sink(&self, id: AttemptId, index: Option<u32>, stream: Stream, spool: &mut Spool) -> io::Result<Sink> {
@@ -116,7 +117,11 @@ impl Batch {
         let mut folders: Vec<_> = parents.map(|folder| c_string(folder.as_os_str().as_bytes())).collect();
         folders.reverse();
         // Neither a later attempt nor another task may wipe out what an earlier one wrote.
-        let truncate = id.attempt == 1 && (index.is_none() || pattern.is_per_task());
-        Ok(Sink::File { path: c_string(path.0), folders, truncate })
+        let emptying = match id.attempt {
+            _ if index.is_some() && !pattern.is_per_task() => Emptying::Once(spool.witness(id.job, stream)?),
+            1 => Emptying::Always,
+            _ => Emptying::Never,
+        };
+        Ok(Sink::File { path: c_string(path.0), folders, emptying })
     }
 }

@@ -49,6 +49,12 @@ pub(super) fn start_daemon(home: &Home) {
         source: Source::Inherited,
     };
     let more_environment = vec![variable("QYARD_HOME", home.root().as_os_str().as_bytes())];
-    let plan = Plan { program: Rc::new(program), more_environment, stdout: Sink::Inherited, stderr: Sink::Inherited };
+    let plan = Plan {
+        not_for_child: Vec::new(),
+        program: Rc::new(program),
+        more_environment,
+        stdout: Sink::Inherited,
+        stderr: Sink::Inherited,
+    };
     let _ = spawn(plan, Kinship::Sibling);
 }

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{ShepherdId, Stream};
+use qyard_model::{JobId, ShepherdId, Stream};
 
 use crate::{Doing, Home, output};
 
@@ -48,6 +48,10 @@ impl Spool {
         };
         spooled.stage = Stage::Lent;
         Ok(spooled.file.as_raw_fd())
+    }
+
+    pub(super) fn witness(&self, job: JobId, stream: Stream) -> io::Result<File> {
+        output::open_witness(&self.home, job, stream)
     }
 
     pub(super) fn publish(&mut self, id: AttemptId) {

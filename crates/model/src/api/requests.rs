@@ -1,3 +1,4 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::ByteSlice;
@@ -83,11 +84,15 @@ impl JobOptions {
         })
     }
 
+    /// Whether these options change where output is looked for.
+    pub fn moves_files(&self) -> bool {
+        self.folder.is_some() || self.output.is_some() || self.error.is_some()
+    }
+
     /// Whether these options touch what only a task that has yet to start can take up.
     pub fn affects_launch(&self) -> bool {
-        let places = self.folder.is_some() || self.output.is_some() || self.error.is_some();
         let terms = self.cpus.is_some() || self.start_at.is_some() || self.after.is_some();
-        places || terms || !self.environment.is_empty()
+        self.moves_files() || terms || !self.environment.is_empty()
     }
 }
 
@@ -96,7 +101,8 @@ impl JobOptions {
 pub struct Amendment {
     pub name: Bytes,
     pub spec: Spec,
-    pub environment: Option<Environment>,
+    /// Shared, as a command may modify many jobs that have the same one.
+    pub environment: Option<Arc<Environment>>,
 }
 
 const SUMMARY_CHARS: usize = 80;
@@ -202,11 +208,12 @@ pub struct Retry {
     /// Which finished tasks run again.
     pub states: Vec<State>,
     pub ignore_dependencies: bool,
+    pub hold: bool,
 }
 
 impl Default for Retry {
     fn default() -> Self {
-        Self { states: vec![State::Failed, State::Cancelled], ignore_dependencies: false }
+        Self { states: vec![State::Failed, State::Cancelled], ignore_dependencies: false, hold: false }
     }
 }
 

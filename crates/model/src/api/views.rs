@@ -99,6 +99,8 @@ pub enum EventKind {
 pub struct TaskRow {
     pub id: Target,
     pub count: u32,
+    /// Of a single task of an `--each-line` job.
+    pub line: Option<Bytes>,
     pub attempt: u32,
     pub state: State,
     pub reason: Option<Reason>,
