@@ -12,7 +12,7 @@ mod when;
 use std::io;
 
 use clap::{Parser, Subcommand};
-use commands::{control, daemon, list, logs, prune, run, show, submit, wait};
+use commands::{control, daemon, doctor, list, logs, prune, run, show, submit, wait, why};
 
 /// A batch queue that needs no set-up. With no command, shows the jobs and what is free.
 #[derive(Parser)]
@@ -45,6 +45,8 @@ enum Command {
     List(list::Args),
     /// Show everything about one job or task
     Show(show::Args),
+    /// Say what a job waits for, and when it is expected to start
+    Why(why::Args),
     /// Print a job's output
     #[command(alias = "log")]
     Logs(logs::Args),
@@ -68,6 +70,8 @@ enum Command {
     Prune(prune::Args),
     /// Run the daemon in the foreground
     Serve(daemon::ServeArgs),
+    /// Show what is enforced on this host, and how to get more
+    Doctor(doctor::Args),
     /// Look at or stop the daemon
     #[command(subcommand)]
     Daemon(daemon::Command),
@@ -89,6 +93,9 @@ fn main() -> ExitStatus {
     let result = match arguments.get(1) {
         Some(first) if first == qyard_host::shepherd::ARGUMENT => {
             qyard_host::shepherd::main(&arguments[2..]).map(|()| SUCCESS).map_err(Into::into)
+        }
+        Some(first) if first == qyard_host::gpu::ARGUMENT => {
+            qyard_host::gpu::main(&arguments[2..]).map(|()| SUCCESS).map_err(Into::into)
         }
         // With no option before the command there is nothing to parse, and setting up the parser
         // is a tenth of a submission.
@@ -117,6 +124,8 @@ fn dispatch(cli: Cli) -> anyhow::Result<ExitStatus> {
         Command::Run(args) => run::main(args),
         Command::List(args) => list::main(args),
         Command::Show(args) => show::main(args),
+        Command::Why(args) => why::main(args),
+        Command::Doctor(args) => doctor::main(args),
         Command::Logs(args) => logs::main(args),
         Command::Wait(args) => wait::main(args),
         Command::Cancel(args) => control::main(args, Action::Cancel),

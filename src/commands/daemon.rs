@@ -1,14 +1,17 @@
 //! `serve`, `daemon status` and `daemon stop`.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use crate::submission::named_count;
+use anyhow::{Context, Result, ensure};
 use qyard_client::Client;
 use qyard_daemon::{Mode, ServeOptions};
 use qyard_host::{Home, background};
 use qyard_model::api::Status;
-use qyard_model::units::{format_duration, parse_duration};
+use qyard_model::check_label;
+use qyard_model::units::{format_duration, parse_duration, parse_size};
 
 use crate::terminal;
 use crate::{ExitStatus, SUCCESS};
@@ -16,11 +19,26 @@ use crate::{ExitStatus, SUCCESS};
 #[derive(clap::Args)]
 pub(crate) struct ServeArgs {
     /// The name of this host in lists and in $QYARD_HOST
-    #[arg(long, value_name = "HOST", value_parser = host_name)]
+    #[arg(long, value_name = "HOST", value_parser = check_label)]
     name: Option<String>,
     /// CPUs to share out; by default all that qyard may use. 0 runs nothing
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
+    /// Memory to share out; by default all that qyard may use
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// The GPUs to share out, by index: 0,1 or 0:a100,1:t4 or none; by default all that NVML finds
+    #[arg(long, value_name = "LIST", value_parser = gpu_list)]
+    gpus: Option<GpuList>,
+    /// Something countable that jobs can book, such as licences; may be repeated
+    #[arg(long, value_name = "NAME=N", value_parser = named_count)]
+    resource: Vec<(String, u32)>,
+    /// A class that this host belongs to; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = check_label)]
+    class: Vec<String>,
+    /// Where jobs' scratch folders are made; /var/tmp by default
+    #[arg(long, value_name = "FOLDER")]
+    scratch: Option<PathBuf>,
     /// How long finished jobs and their output are kept; 30d by default
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     keep: Option<Duration>,
@@ -29,10 +47,20 @@ pub(crate) struct ServeArgs {
     background: bool,
 }
 
-fn host_name(text: &str) -> Result<String, &'static str> {
-    let is_sound = (1..=64).contains(&text.len())
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    is_sound.then(|| text.into()).ok_or("a host name has up to 64 letters, digits, dots, dashes and underscores")
+#[derive(Clone)]
+struct GpuList(Vec<(u32, Option<String>)>);
+
+fn gpu_list(text: &str) -> Result<GpuList> {
+    let mut list: Vec<(u32, Option<String>)> = Vec::new();
+    for item in text.split(',').filter(|_| text != "none") {
+        let (index, model) = item.split_once(':').map_or((item, None), |(index, model)| (index, Some(model)));
+        let index = index.parse().ok().filter(|index| list.iter().all(|(listed, _)| listed != index));
+        list.push((
+            index.context("list each GPU's index once, as in 0,1 or 0:a100,1:t4, or write none")?,
+            model.map(check_label).transpose()?,
+        ));
+    }
+    Ok(GpuList(list))
 }
 
 #[derive(clap::Subcommand)]
@@ -48,7 +76,18 @@ pub(crate) enum Command {
 }
 
 pub(crate) fn serve(args: ServeArgs) -> Result<ExitStatus> {
-    let options = ServeOptions { name: args.name, cpus: args.cpus, keep: args.keep };
+    let scratch =
+        args.scratch.map(std::fs::canonicalize).transpose().context("cannot find the folder for --scratch")?;
+    let options = ServeOptions {
+        name: args.name,
+        cpus: args.cpus,
+        memory_bytes: args.memory,
+        gpus: args.gpus.map(|list| list.0),
+        resources: args.resource.into_iter().collect(),
+        classes: args.class.into_iter().collect(),
+        scratch: scratch.map(Into::into),
+        keep: args.keep,
+    };
     qyard_daemon::serve(Home::find()?, if args.background { Mode::Background } else { Mode::Foreground(options) })?;
     Ok(SUCCESS)
 }

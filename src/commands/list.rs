@@ -175,7 +175,21 @@ pub(crate) fn overview(json: bool) -> Result<ExitStatus> {
     }
     let free = status.cpus.saturating_sub(status.cpus_in_use);
     let jobs = if unfinished.total() == 0 { "nothing is queued".into() } else { terminal::describe_tally(unfinished) };
-    writeln!(io::stdout(), "{}: {free} of {} free; {jobs}", status.host, counted(status.cpus, "CPU"))?;
+    let (capacity, mut room) = (&status.capacity, vec![format!("{free} of {}", counted(status.cpus, "CPU"))]);
+    room.push(format!("{} of {}", format_size(status.free.memory_bytes), format_size(capacity.memory_bytes)));
+    room.extend(
+        (!capacity.gpus.is_empty())
+            .then(|| format!("{} of {}", status.free.gpus, counted(capacity.gpus.len() as u64, "GPU"))),
+    );
+    room.extend(
+        status
+            .free
+            .resources
+            .iter()
+            .zip(capacity.resources.values())
+            .map(|((name, free), all)| format!("{free} of {all} {name}")),
+    );
+    writeln!(io::stdout(), "{}: {} free; {jobs}", status.host, room.join(", "))?;
     status.trouble.iter().for_each(terminal::say);
     if table.rows() == 0 {
         terminal::say("`qyard submit COMMAND` queues a job, and `qyard --help` lists the rest");

@@ -2,6 +2,7 @@
 
 pub(crate) mod control;
 pub(crate) mod daemon;
+pub(crate) mod doctor;
 pub(crate) mod list;
 pub(crate) mod logs;
 pub(crate) mod prune;
@@ -9,6 +10,7 @@ pub(crate) mod run;
 pub(crate) mod show;
 pub(crate) mod submit;
 pub(crate) mod wait;
+pub(crate) mod why;
 
 use qyard_model::Refusal;
 

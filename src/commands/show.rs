@@ -82,7 +82,21 @@ fn describe(job: &JobDetail) -> String {
     field("queue", Some(&row.queue));
     optional!("host", row.host);
     field("priority", Some(&row.priority));
-    field("cpus", Some(&row.cpus));
+    let listed = |items: Vec<String>| Some(items.join(", ")).filter(|list| !list.is_empty());
+    let model = job.gpu_model.as_ref().map(|model| format!(" ({model})")).unwrap_or_default();
+    field("cpus", Some(&format_args!("{}{}", row.cpus, if job.pin { ", pinned" } else { "" })));
+    optional!("memory", job.memory_bytes.map(format_size));
+    optional!("gpus", (job.gpus > 0.0).then(|| format!("{}{model}", job.gpus)));
+    optional!(
+        "on gpus",
+        listed(job.assigned_gpus.iter().map(|gpu| format!("{} ({})", gpu.index, gpu.model)).collect())
+    );
+    optional!("resources", listed(job.resources.iter().map(|(name, count)| format!("{name}={count}")).collect()));
+    optional!("classes", listed(job.classes.iter().cloned().collect()));
+    optional!(
+        "limits",
+        listed(job.limits.iter().map(|(limit, value)| format!("{limit}={}", limit.format(*value))).collect())
+    );
     optional!("time limit", job.time_limit_seconds.map(duration));
     optional!("start at", job.start_at.map(terminal::local_time));
     optional!("retries", Some(job.retries).filter(|retries| *retries > 0));

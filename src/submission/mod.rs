@@ -3,6 +3,7 @@
 mod directives;
 mod options;
 mod program;
+mod resources;
 mod text;
 
 use std::ffi::OsString;
@@ -18,6 +19,7 @@ use qyard_model::{Bytes, Time, limits};
 pub(crate) use options::Changeable;
 use options::Options;
 use program::Program;
+pub(crate) use resources::named_count;
 
 // What `submit` and `run` both take. Not a doc comment, which would replace their help.
 #[derive(clap::Args)]
@@ -96,14 +98,20 @@ fn new_key() -> Result<String> {
 }
 
 fn inherited_environment(home: &Home) -> impl Iterator<Item = Bytes> {
-    std::env::vars_os().filter(|(name, _)| !name.as_bytes().starts_with(b"=")).map(|(name, value)| {
-        // A relative path would lead a job in another folder to another daemon.
-        let value = if name == "QYARD_HOME" { home.root().as_os_str() } else { &value };
-        let mut entry = name.into_vec();
-        entry.push(b'=');
-        entry.extend(value.as_bytes());
-        Bytes(entry)
-    })
+    // What an enclosing job was given is no use to another.
+    let lent = [("QYARD_GPUS", "CUDA_VISIBLE_DEVICES"), ("QYARD_SCRATCH", "TMPDIR")];
+    let is_lent =
+        move |name: &OsString| lent.iter().any(|(sign, lent)| name == lent && std::env::var_os(sign).is_some());
+    std::env::vars_os().filter(move |(name, _)| !name.as_bytes().starts_with(b"=") && !is_lent(name)).map(
+        |(name, value)| {
+            // A relative path would lead a job in another folder to another daemon.
+            let value = if name == "QYARD_HOME" { home.root().as_os_str() } else { &value };
+            let mut entry = name.into_vec();
+            entry.push(b'=');
+            entry.extend(value.as_bytes());
+            Bytes(entry)
+        },
+    )
 }
 
 fn read_lines(path: &Path) -> Result<Bytes> {

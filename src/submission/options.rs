@@ -10,6 +10,7 @@ use qyard_model::api::{After, JobOptions};
 use qyard_model::units::parse_duration;
 use qyard_model::{ArraySpec, Bytes, Condition, OutputPattern, Refusal, Target, Time};
 
+use super::resources::Resources;
 use crate::{Usage, terminal, when};
 
 #[derive(clap::Args, Default)]
@@ -39,9 +40,8 @@ pub(crate) struct Changeable {
     /// Higher starts first; 0 by default, and may be negative
     #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
     priority: Option<i32>,
-    /// CPUs to book for each task; 1 by default
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    cpus: Option<u32>,
+    #[command(flatten)]
+    resources: Resources,
     /// End it after this long: 90s, 10m, 1h30m, 2d, 1:30:00, or none
     #[arg(short, long, value_name = "DURATION", value_parser = time_limit)]
     time: Option<Duration>,
@@ -127,7 +127,7 @@ impl Changeable {
         Self {
             name: self.name.or(base.name),
             priority: self.priority.or(base.priority),
-            cpus: self.cpus.or(base.cpus),
+            resources: self.resources.over(base.resources),
             time: self.time.or(base.time),
             at: self.at.or(base.at),
             retries: self.retries.or(base.retries),
@@ -198,7 +198,7 @@ impl Changeable {
         Ok(JobOptions {
             name: self.name.map(Into::into),
             priority: self.priority,
-            cpus: self.cpus,
+
             time_limit_seconds: self.time.map(|limit| limit.as_secs_f64()),
             start_at: self.at,
             retries: self.retries,
@@ -208,6 +208,7 @@ impl Changeable {
             output: self.output.map(|path| OutputPattern(path.into())),
             error: self.error.map(|path| OutputPattern(path.into())),
             environment,
+            ..self.resources.into_api()
         })
     }
 }

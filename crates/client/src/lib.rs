@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use qyard_model::api::{
     Control, ControlResult, JobDetail, Listing, OutputQuery, Progress, Prune, Pruned, Selection, Status, Submission,
-    Submitted, TaskQuery, TaskRow,
+    Submitted, TaskQuery, TaskRow, Why,
 };
 use qyard_model::{JobId, Refusal, Target};
 use serde::Serialize;
@@ -88,6 +88,10 @@ impl Client {
 
     pub fn job(&mut self, id: Target) -> Result<Json> {
         whole(self.get(&format!("/v1/jobs/{id}"), &())?).map(Json)
+    }
+
+    pub fn why(&mut self, id: Target) -> Result<Why> {
+        parse(self.get(&format!("/v1/jobs/{id}/why"), &())?)
     }
 
     pub fn tasks(&mut self, id: Target, query: TaskQuery) -> Result<Vec<TaskRow>> {

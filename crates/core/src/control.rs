@@ -97,11 +97,7 @@ impl Core {
     fn take_back(&mut self, scope: &Scope) -> bool {
         let spans = scope.tasks.iter().flat_map(|tasks| self.spans_within(scope.job, *tasks));
         let holders: Vec<_> = spans
-            .filter_map(
-                |(span, _)| {
-                    if let Place::Granted(booking) = span.place { Some(booking.shepherd) } else { None }
-                },
-            )
+            .filter_map(|(span, _)| if let Place::Granted(shepherd) = span.place { Some(shepherd) } else { None })
             .collect();
         if holders.is_empty() {
             return false;
@@ -190,14 +186,15 @@ impl Core {
         if change.options.at_once.is_some() && job.tally.total() == 1 {
             return Err(Refusal::invalid(format!("job {id} has one task, so there is no limit on tasks at once")));
         }
-        let settings = change.options.settings(job.settings)?;
-        if change.options.cpus.is_some() {
+        let settings = change.options.settings(&job.settings)?;
+        if change.options.changes_demand() {
             self.check_fits(&settings)?;
         }
         let verdicts =
             change.dependencies.as_ref().map(|dependencies| self.judge(id, dependencies, history)).transpose()?;
 
         self.undefer(id);
+        self.list(id, false);
         self.entry_mut(id).job.settings = settings;
         self.defer(now, id);
         if let Some(amendment) = change.amendments.get(&id) {
@@ -272,14 +269,14 @@ fn moved(command: &Command, place: Place) -> Option<Place> {
     match (command, place) {
         (Command::Hold, Place::Queued | Place::Held) => Some(Place::Held),
         (Command::Release, Place::Held) => Some(Place::Queued),
-        (_, Place::Running { booking, since, suspended, cancelling }) => {
+        (_, Place::Running { shepherd, since, suspended, cancelling }) => {
             let (suspended, cancelling) = match command {
                 Command::Cancel => (false, true),
                 Command::Suspend if !cancelling => (true, false),
                 Command::Resume if suspended => (false, cancelling),
                 _ => return None,
             };
-            Some(Place::Running { booking, since, suspended, cancelling })
+            Some(Place::Running { shepherd, since, suspended, cancelling })
         }
         _ => None,
     }

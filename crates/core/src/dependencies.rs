@@ -40,7 +40,7 @@ impl Unmet {
         self.by_dependent.remove(&(job, dependency))
     }
 
-    fn of(&self, job: JobId) -> impl Iterator<Item = Dependency> {
+    pub(crate) fn of(&self, job: JobId) -> impl Iterator<Item = Dependency> {
         let (low, high) = bounds((JobId::MIN, JobId::MAX), (None, None));
         self.by_dependent.range((job, low)..=(job, high)).map(|(_, dependency)| *dependency)
     }

@@ -21,8 +21,8 @@ impl Core {
                 next_free = span.tasks.last + 1;
                 *tally.of(span.place.state()) += span.tasks.count();
                 assert_eq!(self.queued.contains(&span.key()), span.place == Place::Queued);
-                if let Some(booking) = span.place.booking() {
-                    *lane_tasks.entry(booking.shepherd).or_insert(0) += span.tasks.count();
+                if let Some(shepherd) = span.place.shepherd() {
+                    *lane_tasks.entry(shepherd).or_insert(0) += span.tasks.count();
                 }
             }
             assert_eq!(tally, entry.job.tally, "tally of job {id}");
@@ -32,9 +32,9 @@ impl Core {
         for (id, lane) in self.lanes.iter() {
             assert_eq!(lane.tasks, lane_tasks.remove(&id).unwrap_or(0), "tasks of {id:?}");
             assert!(lane.tasks <= qyard_model::shepherd::WINDOW, "{id:?} holds more than its journal can");
-            cpus += if lane.tasks > 0 { lane.cpus } else { 0 };
+            cpus += lane.booked().map_or(0, |allocation| allocation.demand.cpus);
         }
         assert!(lane_tasks.is_empty(), "tasks are granted to no lane");
-        assert_eq!(cpus, self.lanes.cpus_in_use());
+        assert_eq!(cpus, self.cpus_in_use());
     }
 }

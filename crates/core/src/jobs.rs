@@ -2,13 +2,13 @@
 
 use qyard_model::api::EventKind;
 use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Job, Payload, Place, Span};
-use qyard_model::units::counted;
+
 use qyard_model::{
-    Indices, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings, State, Tally, Tasks, Time, UserId,
+    Demand, Indices, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings, State, Tally, Tasks, Time, UserId,
 };
 
 use crate::Core;
-use crate::ready::Listing;
+use crate::ready::Rank;
 
 pub struct NewJob {
     pub owner: UserId,
@@ -26,7 +26,7 @@ pub(crate) struct Entry {
     pub(crate) deferred: bool,
     /// How many commands wait for its grants to come back. Until then it gets no more.
     pub(crate) parked: u32,
-    pub(crate) listing: Option<Listing>,
+    pub(crate) is_listed: bool,
     /// Shepherds report in any order, so the last to report need not be the last to end.
     latest_end: Time,
 }
@@ -77,22 +77,19 @@ impl Core {
         }
     }
 
-    /// A daemon with no CPUs only keeps jobs, so nothing is too large for it.
-    fn is_too_large(&self, settings: &Settings) -> bool {
-        self.capacity.cpus > 0 && settings.cpus > self.capacity.cpus
+    /// Why the demand can never be met here. A daemon with no CPUs only keeps jobs, and takes any.
+    pub(crate) fn misfit(&self, demand: &Demand) -> Option<String> {
+        let is_plain_fit = !demand.has_extras() && demand.cpus <= self.whole.capacity.cpus;
+        if is_plain_fit || self.whole.capacity.cpus == 0 { None } else { self.whole.misfit(demand) }
     }
 
     pub(crate) fn check_fits(&self, settings: &Settings) -> Result<(), Refusal> {
-        if !self.is_too_large(settings) {
-            return Ok(());
-        }
-        let (asked, cpus) = (counted(settings.cpus, "CPU"), self.capacity.cpus);
-        Err(Refusal::invalid(format!("the job asks for {asked} and this host has {cpus}; use --cpus {cpus} or fewer")))
+        self.misfit(&settings.demand).map_or(Ok(()), |misfit| Err(Refusal::invalid(format!("the job {misfit}"))))
     }
 
     pub(crate) fn admit(&mut self, now: Time, job: Job) {
         let (id, latest_end) = (job.id, job.submitted_at);
-        self.jobs.insert(id, Box::new(Entry { job, deferred: false, parked: 0, listing: None, latest_end }));
+        self.jobs.insert(id, Box::new(Entry { job, deferred: false, parked: 0, is_listed: false, latest_end }));
         self.defer(now, id);
     }
 
@@ -130,7 +127,7 @@ impl Core {
     /// Ends the held and queued tasks among `tasks`, and says whether there were any.
     pub(crate) fn end_unstarted(&mut self, now: Time, job: JobId, tasks: Tasks, reason: Reason) -> bool {
         let unstarted: Vec<_> =
-            self.spans_within(job, tasks).filter(|(span, _)| span.place.booking().is_none()).collect();
+            self.spans_within(job, tasks).filter(|(span, _)| span.place.shepherd().is_none()).collect();
         for (span, part) in &unstarted {
             let span = self.take_tasks(span.key(), *part);
             self.end(span, Outcome::without_exit(reason), None, now);
@@ -220,18 +217,24 @@ impl Core {
     pub(crate) fn refresh(&mut self, id: JobId) {
         let entry = &self.jobs[&id];
         let (state, reason) = self.state_of(entry);
-        let Settings { cpus, priority, at_once, .. } = entry.job.settings;
         let is_ready = self.is_eligible(entry)
             && self.first_queued(id).is_some()
-            && at_once.is_none_or(|at_once| self.lanes.holding(id).nth(at_once as usize - 1).is_none());
-        let listing = is_ready.then_some(Listing { cpus, priority });
+            && self.misfit(&entry.job.settings.demand).is_none()
+            && entry
+                .job
+                .settings
+                .at_once
+                .is_none_or(|at_once| self.lanes.holding(id).nth(at_once as usize - 1).is_none());
+        let job = &mut self.entry_mut(id).job;
+        (job.state, job.reason) = (state, reason);
+        self.list(id, is_ready);
+    }
 
-        let entry = self.entry_mut(id);
-        (entry.job.state, entry.job.reason) = (state, reason);
-        let listed = std::mem::replace(&mut entry.listing, listing);
-        if listed != listing {
-            listed.into_iter().for_each(|listed| self.ready.remove(id, listed));
-            listing.into_iter().for_each(|listing| self.ready.insert(id, listing));
+    /// A job must be taken off the list before its priority or demand changes.
+    pub(crate) fn list(&mut self, id: JobId, is_ready: bool) {
+        let entry = self.jobs.get_mut(&id).expect("the job is in memory");
+        if std::mem::replace(&mut entry.is_listed, is_ready) != is_ready {
+            self.ready.set(&entry.job.settings.demand, rank(&entry.job), is_ready);
         }
     }
 
@@ -246,10 +249,14 @@ impl Core {
             State::Queued if job.paused => (State::Suspended, None),
             State::Queued if self.dependencies.blocks(job.id) => (State::Waiting, Some(Reason::Dependency)),
             State::Queued if entry.deferred => (State::Waiting, Some(Reason::StartTime)),
-            State::Queued if self.is_too_large(&job.settings) => (State::Waiting, Some(Reason::TooLarge)),
+            State::Queued if self.misfit(&job.settings.demand).is_some() => (State::Waiting, Some(Reason::TooLarge)),
             state => (state, None),
         }
     }
+}
+
+pub(crate) fn rank(job: &Job) -> Rank {
+    (std::cmp::Reverse(job.settings.priority), job.id)
 }
 
 fn severity(outcome: Outcome) -> u8 {

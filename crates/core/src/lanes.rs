@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use qyard_model::ledger::{Booking, Span, SpanKey};
-use qyard_model::{JobId, ShepherdId, Time};
+use qyard_model::ledger::{Span, SpanKey};
+use qyard_model::{Allocation, JobId, ShepherdId, Time};
+
+use crate::pool::Pool;
 
 /// Work that takes longer is not granted ahead: a commit is a small part of its time.
 const SHORT: Duration = Duration::from_millis(100);
@@ -12,7 +14,7 @@ const SHORT: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub(crate) struct Lane {
     /// Booked for as long as the lane holds any task.
-    pub(crate) cpus: u32,
+    pub(crate) allocation: Option<Allocation>,
     pub(crate) spans: BTreeSet<SpanKey>,
     pub(crate) tasks: u32,
     /// A recall is on its way, so nothing may be granted until it is answered.
@@ -21,6 +23,12 @@ pub(crate) struct Lane {
     pub(crate) adopted: bool,
     pub(crate) pace: Pace,
     stalls_at: Option<Time>,
+}
+
+impl Lane {
+    pub(crate) fn booked(&self) -> Option<&Allocation> {
+        self.allocation.as_ref().filter(|_| self.tasks > 0)
+    }
 }
 
 /// How quickly the lane has lately been running one kind of work.
@@ -32,11 +40,10 @@ pub(crate) struct Pace {
     pub(crate) mean: Duration,
 }
 
-#[derive(Default)]
 pub(crate) struct Lanes {
     lanes: BTreeMap<ShepherdId, Lane>,
     last_id: i64,
-    cpus_in_use: u32,
+    pub(crate) free: Pool,
     idle: BTreeSet<ShepherdId>,
     /// Busy lanes that run short work or hold more than one task: all that a pass looks at.
     quick: BTreeSet<ShepherdId>,
@@ -46,16 +53,17 @@ pub(crate) struct Lanes {
 }
 
 impl Lanes {
+    pub(crate) fn new(free: Pool) -> Self {
+        let (lanes, idle, quick, stalls, holders) = Default::default();
+        Self { lanes, last_id: 0, free, idle, quick, stalls, holders }
+    }
+
     pub(crate) fn get(&self, id: ShepherdId) -> Option<&Lane> {
         self.lanes.get(&id)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (ShepherdId, &Lane)> {
         self.lanes.iter().map(|(id, lane)| (*id, lane))
-    }
-
-    pub(crate) fn cpus_in_use(&self) -> u32 {
-        self.cpus_in_use
     }
 
     pub(crate) fn quick(&self) -> Vec<ShepherdId> {
@@ -96,10 +104,9 @@ impl Lanes {
     /// Every change to a lane passes through here, which keeps the totals and indexes true.
     pub(crate) fn update(&mut self, id: ShepherdId, change: impl FnOnce(&mut Lane)) {
         let lane = self.lanes.get_mut(&id).expect("the lane exists");
-        let booked = |lane: &Lane| if lane.tasks > 0 { lane.cpus } else { 0 };
-        self.cpus_in_use -= booked(lane);
+        lane.booked().into_iter().for_each(|allocation| self.free.give(allocation));
         change(lane);
-        self.cpus_in_use += booked(lane);
+        lane.booked().into_iter().for_each(|allocation| self.free.take(allocation));
         let is_quick = lane.tasks > 1 || (lane.tasks == 1 && lane.pace.streak > 0);
         for (set, belongs) in [(&mut self.idle, lane.tasks == 0 && !lane.recalling), (&mut self.quick, is_quick)] {
             if belongs {
@@ -110,23 +117,22 @@ impl Lanes {
         }
     }
 
-    pub(crate) fn add_span(&mut self, span: &Span, booking: Booking) {
-        *self.holders.entry((span.job, booking.shepherd)).or_default() += 1;
-        self.update(booking.shepherd, |lane| {
-            lane.cpus = booking.cpus;
+    pub(crate) fn add_span(&mut self, span: &Span, shepherd: ShepherdId) {
+        *self.holders.entry((span.job, shepherd)).or_default() += 1;
+        self.update(shepherd, |lane| {
             lane.tasks += span.tasks.count();
             lane.spans.insert(span.key());
         });
     }
 
-    pub(crate) fn remove_span(&mut self, span: &Span, booking: Booking) {
-        let key = (span.job, booking.shepherd);
+    pub(crate) fn remove_span(&mut self, span: &Span, shepherd: ShepherdId) {
+        let key = (span.job, shepherd);
         let count = self.holders.get_mut(&key).expect("a granted span has its holder");
         *count -= 1;
         if *count == 0 {
             self.holders.remove(&key);
         }
-        self.update(booking.shepherd, |lane| {
+        self.update(shepherd, |lane| {
             lane.tasks -= span.tasks.count();
             lane.spans.remove(&span.key());
         });

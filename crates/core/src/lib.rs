@@ -4,17 +4,21 @@
 //! [`Effect`]s, to be carried out only once every earlier change is. There is no clock, file,
 //! socket or thread here. After any batch of inputs, call [`Core::advance`].
 
+mod backfill;
 mod control;
 mod dependencies;
+mod gpus;
 mod invariants;
 mod jobs;
 mod lanes;
+mod pool;
 mod ready;
 mod reports;
 mod restore;
 mod retry;
 mod schedule;
 mod spans;
+mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -22,7 +26,7 @@ use std::time::Duration;
 use qyard_model::api::ControlResult;
 use qyard_model::ledger::{Change, History, Span, SpanKey};
 use qyard_model::shepherd::{AttemptId, Order};
-use qyard_model::{JobId, QueueId, Refusal, ShepherdId, Time};
+use qyard_model::{Allocation, JobId, QueueId, Refusal, ShepherdId, Time};
 
 pub use control::{Command, Modification};
 pub use jobs::NewJob;
@@ -42,7 +46,7 @@ pub enum Effect {
         shepherd: ShepherdId,
         first: AttemptId,
         count: u32,
-        cpus: u32,
+        allocation: Allocation,
         time_limit: Option<Duration>,
         queue: QueueId,
     },
@@ -50,15 +54,16 @@ pub enum Effect {
     /// All that its journal says is durable, so the journal can go.
     Forget(ShepherdId),
     Answer(Ticket, ControlResult),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Capacity {
-    pub cpus: u32,
+    /// Find out which GPUs work from outside the queue is using, and tell `Core::gpus_probed`.
+    ProbeGpus,
 }
 
 pub struct Core {
-    capacity: Capacity,
+    /// The host with nothing running.
+    whole: pool::Pool,
+    gpu_watch: gpus::GpuWatch,
+    /// Those that the last pass made.
+    reservations: Vec<backfill::Reservation>,
     /// While set, nothing new starts.
     halted: bool,
     /// How much short work a shepherd is granted ahead, so that it never waits for a commit.
@@ -108,6 +113,7 @@ impl Core {
             .into_iter()
             .chain(self.lanes.next_stall())
             .chain(self.retire_at)
+            .chain(self.gpu_watch.ask_at)
             .min()
     }
 
@@ -149,7 +155,7 @@ impl Core {
     }
 
     pub fn cpus_in_use(&self) -> u32 {
-        self.lanes.cpus_in_use()
+        (self.whole.cpus - self.lanes.free.cpus) as u32
     }
 
     pub fn unfinished_jobs(&self) -> usize {

@@ -1,39 +1,56 @@
-//! The jobs that wait for nothing but CPUs, in the order in which they are to start.
+//! The jobs that wait for nothing but resources, grouped by what they ask for.
+//!
+//! If one job of a group does not fit then none does, so a pass looks at groups and not at jobs.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 
-use qyard_model::JobId;
+use qyard_model::{Demand, JobId};
 
 /// The lower rank starts first.
 pub(crate) type Rank = (Reverse<i32>, JobId);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Listing {
-    pub(crate) cpus: u32,
-    pub(crate) priority: i32,
-}
-
 #[derive(Default)]
 pub(crate) struct Ready {
-    by_cpus: BTreeMap<u32, BTreeSet<Rank>>,
+    groups: BTreeMap<Demand, BTreeSet<Rank>>,
+    /// The first of each group.
+    heads: BTreeSet<Rank>,
 }
 
 impl Ready {
-    pub(crate) fn insert(&mut self, job: JobId, listing: Listing) {
-        self.by_cpus.entry(listing.cpus).or_default().insert((Reverse(listing.priority), job));
-    }
-
-    pub(crate) fn remove(&mut self, job: JobId, listing: Listing) {
-        let ranks = self.by_cpus.get_mut(&listing.cpus).expect("a listed job has its shape");
-        ranks.remove(&(Reverse(listing.priority), job));
-        if ranks.is_empty() {
-            self.by_cpus.remove(&listing.cpus);
+    pub(crate) fn set(&mut self, demand: &Demand, rank: Rank, is_ready: bool) {
+        let group = self.groups.entry(demand.clone()).or_default();
+        let old_head = group.first().copied();
+        if is_ready {
+            group.insert(rank)
+        } else {
+            group.remove(&rank)
+        };
+        let head = group.first().copied();
+        if head != old_head {
+            old_head.iter().for_each(|old| _ = self.heads.remove(old));
+            self.heads.extend(head);
+        }
+        if head.is_none() {
+            self.groups.remove(demand);
         }
     }
 
-    /// The next job among those that `capacity` could ever hold.
-    pub(crate) fn first(&self, capacity: u32) -> Option<JobId> {
-        self.by_cpus.range(..=capacity).filter_map(|(_, ranks)| ranks.first()).min().map(|(_, job)| *job)
+    pub(crate) fn head_after(&self, rank: Option<Rank>) -> Option<Rank> {
+        self.heads.range((rank.map_or(Unbounded, Excluded), Unbounded)).next().copied()
+    }
+
+    pub(crate) fn group(&self, demand: &Demand) -> impl Iterator<Item = Rank> {
+        self.groups.get(demand).into_iter().flatten().copied()
+    }
+
+    pub(crate) fn demands(&self) -> impl Iterator<Item = &Demand> {
+        self.groups.keys()
+    }
+
+    /// This walks them, so it is for a person's question and not for a pass.
+    pub(crate) fn count_before(&self, rank: Rank) -> usize {
+        self.groups.values().map(|group| group.range(..rank).count()).sum()
     }
 }

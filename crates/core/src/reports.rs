@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use qyard_model::ledger::{Place, Span};
+use qyard_model::ledger::{Change, Place, Span};
 use qyard_model::shepherd::{AttemptId, Order, Report, Steering};
 use qyard_model::{Outcome, Reason, ShepherdId, Tasks, Time};
 
@@ -23,10 +23,10 @@ impl Core {
     pub fn report(&mut self, now: Time, shepherd: ShepherdId, report: Report) {
         match report {
             Report::Started { id, at } => {
-                let Some(span @ Span { place: Place::Granted(booking), .. }) = self.span_of(shepherd, id) else {
+                let Some(span @ Span { place: Place::Granted(shepherd), .. }) = self.span_of(shepherd, id) else {
                     return;
                 };
-                let place = Place::Running { booking, since: at, suspended: false, cancelling: false };
+                let place = Place::Running { shepherd, since: at, suspended: false, cancelling: false };
                 self.move_tasks(span.key(), Tasks::one(id.position), place);
                 self.entry_mut(id.job).job.started_at.get_or_insert(at);
                 self.lanes.watch(shepherd, now);
@@ -77,16 +77,21 @@ impl Core {
             }
             self.touch(now, span.job);
         }
+        self.dismiss(shepherd);
+    }
+
+    pub(crate) fn dismiss(&mut self, shepherd: ShepherdId) {
         self.lanes.remove(shepherd);
+        self.changes.push(Change::Booking(shepherd, None));
     }
 
     /// Tells the shepherd how a running task should now be.
     pub(crate) fn steer(&mut self, span: Span) {
-        if let Place::Running { booking, suspended, cancelling, .. } = span.place {
+        if let Place::Running { shepherd, suspended, cancelling, .. } = span.place {
             let id = AttemptId { job: span.job, position: span.tasks.first, attempt: span.attempt };
             let time_limit = self.jobs[&span.job].job.settings.time_limit;
             let steering = Steering { id, suspended, cancelled: cancelling, time_limit };
-            self.effects.push(Effect::Order(booking.shepherd, Order::Steer(steering)));
+            self.effects.push(Effect::Order(shepherd, Order::Steer(steering)));
         }
     }
 
@@ -108,6 +113,6 @@ impl Core {
 
     fn span_of(&self, shepherd: ShepherdId, id: AttemptId) -> Option<Span> {
         let (span, _) = self.spans_within(id.job, Tasks::one(id.position)).next()?;
-        (span.attempt == id.attempt && span.place.booking()?.shepherd == shepherd).then_some(span)
+        (span.attempt == id.attempt && span.place.shepherd()? == shepherd).then_some(span)
     }
 }

@@ -1,10 +1,15 @@
 //! Building a core from the store.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use qyard_model::ledger::{History, Snapshot};
-use qyard_model::{Refusal, ShepherdId, Time};
+use qyard_model::{Allocation, Capacity, Refusal, ShepherdId, Time};
 
 use crate::dependencies::Verdict;
-use crate::{Capacity, Core, MIN_HORIZON};
+use crate::lanes::Lanes;
+use crate::pool::Pool;
+use crate::{Core, MIN_HORIZON};
 
 impl Core {
     /// Every shepherd that the snapshot or `journals` names is taken as adopted. For each, the
@@ -18,8 +23,10 @@ impl Core {
         last_shepherd: ShepherdId,
         history: &dyn History,
     ) -> Result<Self, Refusal> {
+        let whole = Pool::new(Arc::new(capacity));
         let mut core = Self {
-            capacity,
+            gpu_watch: Default::default(),
+            reservations: Vec::new(),
             halted: false,
             horizon: MIN_HORIZON,
             last_job: snapshot.last_job,
@@ -29,7 +36,8 @@ impl Core {
             ready: Default::default(),
             start_times: Default::default(),
             dependencies: Default::default(),
-            lanes: Default::default(),
+            lanes: Lanes::new(whole.clone()),
+            whole,
             retire_at: None,
             parked: Vec::new(),
             changes: Vec::new(),
@@ -38,7 +46,7 @@ impl Core {
             effects: Vec::new(),
         };
         core.lanes.skip_ids_up_to(last_shepherd);
-        let holders = snapshot.spans.iter().filter_map(|span| Some(span.place.booking()?.shepherd));
+        let holders = snapshot.spans.iter().filter_map(|span| Some(span.place.shepherd()?));
         holders.chain(journals.iter().copied()).for_each(|shepherd| core.lanes.adopt(shepherd));
 
         let stored: Vec<_> = snapshot.jobs.iter().map(|job| (job.id, job.state, job.reason)).collect();
@@ -47,7 +55,16 @@ impl Core {
             (job.tally.held, job.tally.queued, job.tally.running, job.tally.suspended) = (0, 0, 0, 0);
             core.admit(now, job);
         }
-        snapshot.spans.into_iter().for_each(|span| core.index_span(span));
+        let mut bookings: BTreeMap<_, _> = snapshot.bookings.into_iter().collect();
+        for span in snapshot.spans {
+            if let Some(shepherd) = span.place.shepherd() {
+                let asked =
+                    || Allocation { demand: core.jobs[&span.job].job.settings.demand.clone(), ..Allocation::default() };
+                let allocation = bookings.remove(&shepherd).unwrap_or_else(asked);
+                core.lanes.update(shepherd, |lane| _ = lane.allocation.get_or_insert(allocation));
+            }
+            core.index_span(span);
+        }
 
         // Normally none is decided, but a job that was set aside as damaged told no dependent.
         let mut decided = Vec::new();

@@ -1,33 +1,39 @@
 //! Which task goes to which shepherd.
 //!
-//! Jobs start strictly by priority and then by age: one that does not fit holds up those behind
-//! it, so a wide job is never starved. A lane that runs short work is also granted more of the
-//! same ahead, and gives it back as soon as that would keep anything else from its turn.
+//! Jobs start by priority and then by age. One that does not fit is passed only as `backfill`
+//! allows. A lane that runs short work is also granted more of the same ahead, and gives it back
+//! as soon as that would keep anything else from its turn.
 
-use std::cmp::Reverse;
 use std::time::Duration;
 
-use qyard_model::ledger::{Booking, Job, Place};
+use qyard_model::ledger::{Change, Job, Place};
 use qyard_model::shepherd::{AttemptId, Order, WINDOW};
-use qyard_model::{JobId, ShepherdId, Tasks, Time};
+use qyard_model::{Allocation, JobId, Settings, ShepherdId, Tasks, Time};
 
+use crate::backfill::latest_end;
+use crate::jobs::rank;
 use crate::lanes::{Lane, Pace};
 use crate::{Core, Effect};
 
+/// Blocked jobs of different demands that are protected from being passed. Those behind get their turn at it.
+const MOST_RESERVATIONS: usize = 16;
+/// Jobs of one demand that are tried for a gap.
+const BACKFILL_DEPTH: usize = 100;
 /// One idle shepherd stays, so that the next job need not wait for one. Others go after this long.
 const SURPLUS_FOR: Duration = Duration::from_secs(1);
 
 /// Whether `a` is due before `b`. Jobs of one priority that run the same command are not told apart.
 fn outranks(a: &Job, b: &Job) -> bool {
     let is_same_work = a.fingerprint == b.fingerprint && a.settings.priority == b.settings.priority;
-    !is_same_work && (Reverse(a.settings.priority), a.id) < (Reverse(b.settings.priority), b.id)
+    !is_same_work && rank(a) < rank(b)
 }
 
 impl Core {
     pub(crate) fn schedule(&mut self, now: Time) {
         self.lanes.notice_stalls(now);
         if !self.halted {
-            self.fill_free_cpus(now);
+            self.start_what_fits(now);
+            self.watch_gpus(now);
         }
         self.recall_misplaced();
         if !self.halted {
@@ -36,12 +42,8 @@ impl Core {
         self.retire_idle(now);
     }
 
-    fn free_cpus(&self) -> u32 {
-        self.capacity.cpus.saturating_sub(self.lanes.cpus_in_use())
-    }
-
     fn next_job(&self) -> Option<&Job> {
-        self.ready.first(self.capacity.cpus).map(|id| &self.jobs[&id].job)
+        self.ready.head_after(None).map(|(_, id)| &self.jobs[&id].job)
     }
 
     fn lane(&self, shepherd: ShepherdId) -> &Lane {
@@ -54,31 +56,67 @@ impl Core {
         lane.spans.last().map(|(job, _)| &self.jobs[job].job)
     }
 
-    /// Whether the backlog could start on free CPUs, and is due before the next job.
+    /// Whether the backlog could start on what is free, and is due before the next job.
     fn is_overdue(&self, backlog: &Job, next: Option<&Job>) -> bool {
         backlog.settings.at_once.is_none()
-            && backlog.settings.cpus <= self.free_cpus()
             && next.is_none_or(|next| outranks(backlog, next))
+            && self.lanes.free.place(&backlog.settings.demand).is_ok()
     }
 
-    fn fill_free_cpus(&mut self, now: Time) {
-        while let Some(job) = self.next_job().filter(|job| job.settings.cpus <= self.free_cpus()) {
+    /// Goes through the groups of ready jobs in order, for as long as a CPU is free.
+    fn start_what_fits(&mut self, now: Time) {
+        self.reservations.clear();
+        let mut passed = None;
+        while self.lanes.free.cpus > 0
+            && let Some(head) = self.ready.head_after(passed)
+        {
+            let job = &self.jobs[&head.1].job;
             let mut backlogs = self.lanes.quick().into_iter().filter_map(|shepherd| self.backlog(shepherd));
             if backlogs.any(|backlog| self.is_overdue(backlog, Some(job))) {
                 return;
             }
-            let (id, fingerprint) = (job.id, job.fingerprint);
-            let spare = self.lanes.idle().iter().copied().find(|shepherd| !self.lane(*shepherd).adopted);
-            let shepherd = spare.unwrap_or_else(|| {
-                let shepherd = self.lanes.hire();
-                self.effects.push(Effect::Hire(shepherd));
-                shepherd
-            });
-            if self.lane(shepherd).pace.fingerprint != fingerprint {
-                self.lanes.update(shepherd, |lane| lane.pace = Pace { fingerprint, ..Pace::default() });
+            let is_known_free = job.settings.demand.extras().gpu_thousandths == 0 || self.gpu_watch.is_fresh(now);
+            let allocation = self.lanes.free.place(&job.settings.demand).ok().filter(|_| is_known_free);
+            let delays_nobody = |job: &&Job| {
+                let allows =
+                    |allocation| self.reservations.iter().all(|ahead| ahead.allows(allocation, latest_end(job, now)));
+                allocation.as_ref().is_some_and(allows)
+            };
+            // They differ in their time limits, so a later one of the group may pass where the first may not.
+            let depth = if allocation.is_some() { BACKFILL_DEPTH } else { 0 };
+            let group = self.ready.group(&job.settings.demand).take(depth).map(|(_, id)| &self.jobs[&id].job);
+            let chosen = group.into_iter().find(delays_nobody).map(|job| job.id);
+            if let Some((id, allocation)) = chosen.zip(allocation) {
+                self.start(now, id, allocation);
+                continue;
             }
-            self.grant(now, shepherd, id, 1);
+            if self.reservations.len() < MOST_RESERVATIONS {
+                self.reservations.extend(self.reserve(now, job));
+            }
+            passed = Some(head);
         }
+    }
+
+    fn start(&mut self, now: Time, id: JobId, allocation: Allocation) {
+        let job = &self.jobs[&id].job;
+        let (fingerprint, end) = (job.fingerprint, latest_end(job, now));
+        self.reservations.iter_mut().for_each(|reservation| reservation.note_start(&allocation, end));
+        let spare = self.lanes.idle().iter().copied().find(|shepherd| !self.lane(*shepherd).adopted);
+        let shepherd = spare.unwrap_or_else(|| {
+            let shepherd = self.lanes.hire();
+            self.effects.push(Effect::Hire(shepherd));
+            shepherd
+        });
+        if self.lane(shepherd).allocation.as_ref() != Some(&allocation) {
+            self.changes.push(Change::Booking(shepherd, Some(Box::new(allocation.clone()))));
+        }
+        self.lanes.update(shepherd, |lane| {
+            lane.allocation = Some(allocation);
+            if lane.pace.fingerprint != fingerprint {
+                lane.pace = Pace { fingerprint, ..Pace::default() };
+            }
+        });
+        self.grant(now, shepherd, id, 1);
     }
 
     fn recall_misplaced(&mut self) {
@@ -145,7 +183,7 @@ impl Core {
             None => next.filter(|next| next.settings.at_once.is_none())?,
         };
         let is_alike = job.fingerprint == lane.pace.fingerprint
-            && job.settings.cpus == lane.cpus
+            && lane.booked().is_some_and(|booked| booked.demand == job.settings.demand && booked.gpus.is_empty())
             && job.settings.priority == current.job.settings.priority;
         is_alike.then_some(job)
     }
@@ -153,18 +191,13 @@ impl Core {
     fn grant(&mut self, now: Time, shepherd: ShepherdId, job: JobId, most: u32) {
         let span = self.first_queued(job).expect("a ready job has a queued task");
         let count = most.min(span.tasks.count());
-        let Job { settings, queue, .. } = self.jobs[&job].job;
+        let Job { settings: Settings { time_limit, .. }, queue, .. } = self.jobs[&job].job;
+        let allocation =
+            self.lane(shepherd).allocation.clone().expect("a lane is given its allocation before any task");
         let tasks = Tasks { first: span.tasks.first, last: span.tasks.first + (count - 1) };
-        self.move_tasks(span.key(), tasks, Place::Granted(Booking { shepherd, cpus: settings.cpus }));
+        self.move_tasks(span.key(), tasks, Place::Granted(shepherd));
         let first = AttemptId { job, position: tasks.first, attempt: span.attempt };
-        self.effects.push(Effect::Grant {
-            shepherd,
-            first,
-            count,
-            cpus: settings.cpus,
-            time_limit: settings.time_limit,
-            queue,
-        });
+        self.effects.push(Effect::Grant { shepherd, first, count, allocation, time_limit, queue });
         self.touch(now, job);
     }
 
@@ -177,7 +210,7 @@ impl Core {
             self.retire_at.get_or_insert(now + SURPLUS_FOR);
         }
         for shepherd in surplus {
-            self.lanes.remove(shepherd);
+            self.dismiss(shepherd);
             self.effects.push(Effect::Order(shepherd, Order::Retire));
         }
     }

@@ -16,8 +16,8 @@ impl Core {
         if span.place == Place::Queued {
             self.queued.insert(span.key());
         }
-        if let Some(booking) = span.place.booking() {
-            self.lanes.add_span(&span, booking);
+        if let Some(shepherd) = span.place.shepherd() {
+            self.lanes.add_span(&span, shepherd);
         }
         self.spans.insert(span.key(), span);
     }
@@ -28,8 +28,8 @@ impl Core {
         self.dirty_spans.insert(key);
         *self.entry_mut(span.job).job.tally.of(span.place.state()) -= span.tasks.count();
         self.queued.remove(&key);
-        if let Some(booking) = span.place.booking() {
-            self.lanes.remove_span(&span, booking);
+        if let Some(shepherd) = span.place.shepherd() {
+            self.lanes.remove_span(&span, shepherd);
         }
         for rest in span.tasks.without(tasks) {
             self.put_span(Span { tasks: rest, ..span });

@@ -1,6 +1,7 @@
 //! The daemon: it joins core, store and shepherds, and serves the API.
 
 mod api;
+mod capacity;
 mod engine;
 mod logging;
 mod site;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use qyard_host::{Home, background, machine, socket};
+use qyard_host::{Home, background, socket};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
@@ -57,11 +58,11 @@ async fn run(home: Home, mode: Mode, open_files: Option<u64>) -> anyhow::Result<
         Mode::Foreground(options) => options.clone().remember(&mut store),
         Mode::Background => ServeOptions::recall(&store),
     };
-    let (site, inbox) = Site::new(home, options, open_files);
+    // First, while this process is still the only one in its cgroup.
+    let cgroups = qyard_host::cgroup::discover();
+    let capacity = capacity::find(&home, &options).await;
+    let (site, inbox) = Site::new(home, options, capacity, cgroups, open_files);
     let site = Arc::new(site);
-    if site.cpus > machine::cpus() {
-        tracing::warn!("--cpus {} is more than the {} that this machine has", site.cpus, machine::cpus());
-    }
 
     // Commands that connect while the store loads wait in the socket's backlog.
     let listener = socket::listen(&site.home.socket())?;
@@ -74,7 +75,7 @@ async fn run(home: Home, mode: Mode, open_files: Option<u64>) -> anyhow::Result<
         background::announce_ready()?;
     }
     let version = env!("CARGO_PKG_VERSION");
-    tracing::info!(version, pid = std::process::id(), cpus = site.cpus, home = ?site.home.root(), "started");
+    tracing::info!(version, pid = std::process::id(), cpus = site.capacity.cpus, home = ?site.home.root(), "started");
 
     Engine::new(site, store).run(inbox).await?;
     server.abort();

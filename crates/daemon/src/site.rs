@@ -1,12 +1,13 @@
 //! What every part of one daemon shares.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use qyard_host::{Home, machine};
 use qyard_model::api::Selection;
 use qyard_model::ledger::Job;
-use qyard_model::{DEFAULT_QUEUE, QueueId, Refusal, Time, UserId};
+use qyard_model::{Bytes, Capacity, Cgroups, DEFAULT_QUEUE, QueueId, Refusal, Time, UserId};
 use qyard_store::{Filter, Reader, Store};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{broadcast, mpsc, oneshot};
@@ -14,6 +15,8 @@ use tokio::sync::{broadcast, mpsc, oneshot};
 use crate::engine::{Input, Reply};
 
 const DEFAULT_KEEP: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Unlike `/tmp`, it is on disk on most systems.
+const DEFAULT_SCRATCH: &str = "/var/tmp";
 const SPARE_READERS: usize = 2;
 
 /// What is absent is found out from the machine, or has its default.
@@ -22,6 +25,12 @@ const SPARE_READERS: usize = 2;
 pub struct ServeOptions {
     pub name: Option<String>,
     pub cpus: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    /// By index, each with a model if it is given one.
+    pub gpus: Option<Vec<(u32, Option<String>)>>,
+    pub resources: BTreeMap<String, u32>,
+    pub classes: BTreeSet<String>,
+    pub scratch: Option<Bytes>,
     pub keep: Option<Duration>,
 }
 
@@ -44,7 +53,10 @@ impl ServeOptions {
 pub(crate) struct Site {
     pub(crate) home: Home,
     pub(crate) host: String,
-    pub(crate) cpus: u32,
+    pub(crate) capacity: Capacity,
+    pub(crate) has_nvml: bool,
+    pub(crate) cgroups: Cgroups,
+    pub(crate) scratch_root: Bytes,
     pub(crate) keep: Duration,
     pub(crate) open_files: Option<u64>,
     pub(crate) owner: UserId,
@@ -60,13 +72,18 @@ impl Site {
     pub(crate) fn new(
         home: Home,
         options: ServeOptions,
+        (capacity, has_nvml): (Capacity, bool),
+        cgroups: Cgroups,
         open_files: Option<u64>,
     ) -> (Self, mpsc::UnboundedReceiver<Input>) {
         let (engine, inbox) = mpsc::unbounded_channel();
         let site = Self {
             home,
             host: options.name.unwrap_or_else(machine::host_name),
-            cpus: options.cpus.unwrap_or_else(machine::cpus),
+            capacity,
+            has_nvml,
+            cgroups,
+            scratch_root: options.scratch.unwrap_or(DEFAULT_SCRATCH.into()),
             keep: options.keep.unwrap_or(DEFAULT_KEEP),
             open_files,
             owner: machine::user(),

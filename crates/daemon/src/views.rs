@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 
 use qyard_model::api::{DependencyView, Event, EventKind, JobDetail, JobRow, TaskQuery, TaskRow};
 use qyard_model::ledger::{Ending, Job, Place, Span};
-use qyard_model::units::{counted, format_duration};
+use qyard_model::units::{format_duration, format_size};
 use qyard_model::{
-    Bytes, Exit, Indices, Input, JobId, JobRef, Outcome, Reason, Refusal, Spec, StartFailure, StartStep, State, Stream,
-    Target, Tasks, printable,
+    Bytes, Exit, Gpu, Indices, Input, JobId, JobRef, Limit, Outcome, Reason, Refusal, Spec, StartFailure, StartStep,
+    State, Stream, Target, Tasks, printable,
 };
 use qyard_store::{Filter, Listed, Reader};
 
@@ -28,7 +28,7 @@ pub(crate) fn row<'a>(site: &'a Site, Listed { job, is_array, name, summary }: &
         exit_code: outcome.and_then(Outcome::exit_code),
         signal: outcome.and_then(Outcome::signal),
         priority: job.settings.priority,
-        cpus: job.settings.cpus,
+        cpus: job.settings.demand.cpus,
         submitted_at: job.submitted_at,
         started_at: job.started_at,
         ended_at: job.ended_at,
@@ -163,7 +163,7 @@ impl Subject {
 
     /// As JSON: the detail borrows from a row that lives only while it is read.
     pub(crate) fn detail(&self, site: &Site, reader: &Reader, tasks: Tasks) -> Result<Vec<u8>> {
-        let (id, settings) = (self.job.id, self.job.settings);
+        let (id, settings, extras) = (self.job.id, &self.job.settings, self.job.settings.demand.extras());
         let position = self.single(tasks);
         if position.is_none() && tasks != Tasks::ALL {
             let several = target(id, self.spec.array.as_ref(), tasks);
@@ -183,6 +183,7 @@ impl Subject {
         attempts.extend(ending.filter(|_| one.is_some()));
         let after = self.dependencies(reader)?;
         let usage = reader.usage(id, tasks)?;
+        let assigned_gpus = self.assigned_gpus(reader, tasks)?;
 
         let timeline = self.timeline(reader, tasks, &attempts, task.as_ref())?;
         let file = |stream| match position {
@@ -199,13 +200,21 @@ impl Subject {
                 row = JobRow { id, host, state, reason, exit_code, signal, started_at, ended_at, tasks: None, ..row };
             }
             let detail = JobDetail {
-                message: row.reason.and_then(|reason| self.explain(site, reason, ending.as_ref(), &after)),
+                message: row.reason.and_then(|reason| self.explain(reason, ending.as_ref(), &after)),
                 row,
                 command: self.spec.command.clone(),
                 command_line: self.spec.command_line(),
                 folder: self.spec.folder.clone(),
                 array: self.spec.array.clone(),
                 at_once: settings.at_once,
+                memory_bytes: Some(extras.memory_bytes).filter(|bytes| *bytes > 0),
+                gpus: extras.gpus(),
+                gpu_model: extras.gpu_model.clone(),
+                assigned_gpus: assigned_gpus.clone(),
+                resources: extras.resources.clone(),
+                classes: extras.classes.clone(),
+                pin: extras.pin,
+                limits: self.spec.limits.clone(),
                 line: task.as_ref().and_then(|task| task.line.clone()),
                 time_limit_seconds: settings.time_limit.map(|limit| limit.as_secs_f64()),
                 start_at: settings.start_at,
@@ -223,6 +232,21 @@ impl Subject {
             ControlFlow::Break(())
         })?;
         json.ok_or_else(|| Refusal::no_such_job(id))
+    }
+
+    fn assigned_gpus(&self, reader: &Reader, tasks: Tasks) -> Result<Vec<Gpu>> {
+        if self.job.settings.demand.extras().gpu_thousandths == 0 {
+            return Ok(Vec::new());
+        }
+        let running = reader.spans(self.job.id, tasks, usize::MAX, |span| span.place.shepherd().is_some())?;
+        let own = reader
+            .bookings()?
+            .into_iter()
+            .filter(|(shepherd, _)| running.iter().any(|span| span.place.shepherd() == Some(*shepherd)));
+        let mut gpus: Vec<_> = own.flat_map(|(_, allocation)| allocation.gpus).collect();
+        gpus.sort_by_key(|gpu| gpu.index);
+        gpus.dedup();
+        Ok(gpus)
     }
 
     fn dependencies(&self, reader: &Reader) -> Result<Vec<DependencyView>> {
@@ -266,25 +290,36 @@ impl Subject {
         Ok(events)
     }
 
-    fn explain(
-        &self,
-        site: &Site,
-        reason: Reason,
-        ending: Option<&Ending>,
-        after: &[DependencyView],
-    ) -> Option<String> {
+    fn explain(&self, reason: Reason, ending: Option<&Ending>, after: &[DependencyView]) -> Option<String> {
         let unmet = || {
             let mut ids: Vec<_> =
                 after.iter().filter(|after| !after.met).take(6).map(|after| after.id.to_string()).collect();
             ids.get_mut(5).into_iter().for_each(|sixth| *sixth = "and more".into());
             ids.join(", ")
         };
+        let run = ending.and_then(|ending| ending.run).unwrap_or_default();
+        let limit =
+            |limit: Limit| self.spec.limits.get(&limit).map(|value| format!("{limit}={}", limit.format(*value)));
         Some(match reason {
             Reason::Dependency => format!("waits for job {}", unmet()),
             Reason::StartTime => "waits for its start time".into(),
-            Reason::TooLarge => {
-                format!("asks for {}, and this host now has {}", counted(self.job.settings.cpus, "CPU"), site.cpus)
+            Reason::TooLarge => format!("asks for more than this host now has; `qyard why {}` says what", self.job.id),
+            Reason::MemoryLimit => {
+                let most = format_size(self.job.settings.demand.extras().memory_bytes);
+                format!(
+                    "needed more than its {most} of memory; it had reached {}",
+                    format_size(run.peak_memory_bytes.unsigned_abs())
+                )
             }
+            Reason::CpuLimit => {
+                let limits: Vec<_> = [Limit::CpuTime, Limit::ProcessCpuTime].into_iter().filter_map(limit).collect();
+                let used = format_duration(std::time::Duration::from_micros(run.cpu_micros.unsigned_abs()));
+                format!("ran past its limit {}, having used {used}", limits.join(" or "))
+            }
+            Reason::ProcessLimit => {
+                format!("wanted more processes and threads than its limit {}", limit(Limit::Processes)?)
+            }
+            Reason::FileSizeLimit => format!("wrote a file past its limit {}", limit(Limit::FileSize)?),
             Reason::TimeLimit => {
                 format!("ran past its time limit of {}", format_duration(self.job.settings.time_limit?))
             }
@@ -308,6 +343,8 @@ impl Subject {
         let file = |stream| self.named_file(position, stream).unwrap_or_else(|| "its output".into());
         let what = match (step, &self.spec.input) {
             (StartStep::Process, _) => "cannot set up its process".into(),
+            (StartStep::Limits, _) => "cannot set its limits, which cannot be above the daemon's own".into(),
+            (StartStep::Scratch, _) => "cannot make its scratch folder".into(),
             (StartStep::Folder, _) => format!("cannot enter the folder {}", self.spec.folder),
             (StartStep::Input, Some(Input::Terminal(_))) => {
                 "cannot open the terminal of the `qyard run` that submitted it".into()

@@ -3,12 +3,15 @@
 #![allow(unsafe_code)]
 
 pub mod background;
+pub mod cgroup;
 pub mod entry;
+pub mod gpu;
 mod home;
 pub mod journal;
 pub mod machine;
 pub mod output;
 mod process;
+pub mod scratch;
 pub mod shepherd;
 pub mod socket;
 pub mod terminal;
@@ -16,7 +19,7 @@ pub mod wire;
 
 pub use home::Home;
 pub use process::mark::Mark;
-pub use process::signal_name;
+pub use process::{signal_name, signal_number};
 
 use std::io;
 use std::path::Path;

@@ -17,6 +17,26 @@ pub fn cpus() -> u32 {
     std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
 }
 
+/// The processors that this process may run on.
+pub fn cores() -> Vec<u32> {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    (0..rustix::thread::CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).map(|core| core as u32).collect()
+}
+
+/// What this process may really use: its cgroup's limit counts.
+pub fn memory_bytes() -> u64 {
+    let system = rustix::system::sysinfo();
+    #[allow(clippy::useless_conversion, reason = "it is narrower on 32-bit targets")]
+    let installed = u64::from(system.totalram) * u64::from(system.mem_unit);
+    crate::cgroup::memory_ceiling().map_or(installed, |ceiling| ceiling.min(installed))
+}
+
+/// Whether systemd's login manager runs here and has not been told to let this user's processes linger.
+pub fn may_end_at_logout() -> bool {
+    let lingers = user_name(user()).is_some_and(|name| Path::new("/var/lib/systemd/linger").join(name).exists());
+    Path::new("/run/systemd/users").join(user().0.to_string()).exists() && !lingers
+}
+
 /// Without the domain.
 pub fn host_name() -> String {
     let system = rustix::system::uname();

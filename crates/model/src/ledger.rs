@@ -2,8 +2,8 @@
 
 use crate::api::{Amendment, EventKind};
 use crate::{
-    Bytes, Condition, Environment, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings, ShepherdId, Spec, State,
-    Tally, Tasks, Time, UserId,
+    Allocation, Bytes, Condition, Environment, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings, ShepherdId,
+    Spec, State, Tally, Tasks, Time, UserId,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,26 +65,20 @@ pub enum Place {
     Held,
     Queued,
     /// The shepherd may start it at any moment, or may have already.
-    Granted(Booking),
+    Granted(ShepherdId),
     Running {
-        booking: Booking,
+        shepherd: ShepherdId,
         since: Time,
         suspended: bool,
         cancelling: bool,
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Booking {
-    pub shepherd: ShepherdId,
-    pub cpus: u32,
-}
-
 impl Place {
-    pub fn booking(self) -> Option<Booking> {
+    pub fn shepherd(self) -> Option<ShepherdId> {
         match self {
             Self::Held | Self::Queued => None,
-            Self::Granted(booking) | Self::Running { booking, .. } => Some(booking),
+            Self::Granted(shepherd) | Self::Running { shepherd, .. } => Some(shepherd),
         }
     }
 
@@ -139,6 +133,8 @@ pub enum Change {
     Span(Span),
     SpanGone(SpanKey),
     Ended(Ending),
+    /// What a shepherd books whenever it holds a task; `None` once it is gone.
+    Booking(ShepherdId, Option<Box<Allocation>>),
     /// The ending no longer stands, for its tasks are to run again.
     Reopened(Ending),
     Dependency {
@@ -161,6 +157,7 @@ pub struct Snapshot {
     pub last_job: i64,
     pub jobs: Vec<Job>,
     pub spans: Vec<Span>,
+    pub bookings: Vec<(ShepherdId, Allocation)>,
     pub unmet: Vec<(JobId, Dependency)>,
 }
 

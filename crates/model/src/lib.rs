@@ -3,12 +3,14 @@
 pub mod api;
 mod array;
 mod bytes;
+mod confinement;
 mod ids;
 pub mod ledger;
 pub mod limits;
 mod outcome;
 mod output;
 mod refusal;
+mod resources;
 pub mod shepherd;
 mod spec;
 mod state;
@@ -17,10 +19,12 @@ pub mod units;
 
 pub use array::{ArraySpec, Indices};
 pub use bytes::{Bytes, printable};
+pub use confinement::{Cgroups, Limit, Limits, Warning};
 pub use ids::{JobId, JobRef, QueueId, ShepherdId, Target, Tasks, UserId};
 pub use outcome::{Exit, Outcome, Run, StartFailure, StartStep};
 pub use output::{OutputPattern, Stream};
 pub use refusal::{Refusal, RefusalKind};
+pub use resources::{Allocation, Capacity, Demand, Extras, Gpu, WHOLE_GPU, check_label};
 pub use spec::{Condition, Environment, Input, JOB_VARIABLES, Settings, Spec, command_line};
 pub use state::{Reason, State, Tally};
 pub use time::Time;

@@ -13,6 +13,9 @@ pub const LINE_BYTES: usize = 64 << 10;
 pub const LINES_BYTES: usize = 256 << 20;
 pub const NAME_BYTES: usize = 255;
 pub const PATH_BYTES: usize = 4095;
+pub const LABEL_BYTES: usize = 64;
+/// Resources and classes that one job names.
+pub const LABELS: usize = 64;
 pub const KEY_BYTES: usize = 128;
 /// Room for the largest `--each-line` file once it is escaped as JSON.
 pub const REQUEST_BYTES: usize = 2 * LINES_BYTES;

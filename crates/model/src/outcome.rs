@@ -71,4 +71,6 @@ pub enum StartStep {
     Program,
     /// The program exists, but what its `#!` line or ELF header names does not.
     Interpreter,
+    Limits,
+    Scratch,
 }

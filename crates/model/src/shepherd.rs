@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Environment, JobId, Outcome, Run, Spec, Time};
+use crate::{Allocation, Bytes, Cgroups, Environment, JobId, Outcome, Run, Spec, Time};
 
 pub const VERSION: u32 = 1;
 
@@ -46,7 +46,10 @@ pub struct Steering {
 pub struct Grant {
     pub first: AttemptId,
     pub count: u32,
-    pub cpus: u32,
+    pub allocation: Allocation,
+    pub cgroups: Cgroups,
+    /// Where scratch folders are made.
+    pub scratch_root: Bytes,
     pub time_limit: Option<Duration>,
     pub launch: Launch,
 }

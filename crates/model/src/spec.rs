@@ -6,10 +6,10 @@ use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
-use crate::{Bytes, Indices, OutputPattern, Refusal, Stream, Time, limits, printable};
+use crate::{Bytes, Demand, Indices, Limits, OutputPattern, Refusal, Stream, Time, Warning, limits, printable};
 
 /// Variables that describe one job, and so are never passed on to a job that it submits.
-pub const JOB_VARIABLES: [&str; 9] = [
+pub const JOB_VARIABLES: [&str; 12] = [
     "QYARD_JOB_ID",
     "QYARD_JOB_NAME",
     "QYARD_TASK_ID",
@@ -19,6 +19,9 @@ pub const JOB_VARIABLES: [&str; 9] = [
     "QYARD_QUEUE",
     "QYARD_HOST",
     "QYARD_SCRIPT",
+    "QYARD_GPUS",
+    "QYARD_MEMORY",
+    "QYARD_SCRATCH",
 ];
 
 /// What is needed only to start or show a job. It stays in the store until then.
@@ -37,6 +40,10 @@ pub struct Spec {
     pub array: Option<Indices>,
     /// Each task has a line of a file.
     pub has_lines: bool,
+    pub limits: Limits,
+    pub warning: Option<Warning>,
+    /// It gets a folder of its own as `TMPDIR`.
+    pub scratch: bool,
 }
 
 /// How a job in the foreground is joined to the command that waits for it.
@@ -75,6 +82,10 @@ impl Spec {
         }
         if !self.folder.starts_with(b"/") {
             return Err(Refusal::invalid(format!("the folder '{}' is not an absolute path", self.folder)));
+        }
+        self.limits.iter().try_for_each(|(limit, value)| limit.check(*value))?;
+        if self.warning.is_some_and(|warning| !(1..=64).contains(&warning.signal)) {
+            return Err(Refusal::invalid("the warning is no signal"));
         }
         if self.umask > 0o777 {
             return Err(Refusal::invalid("the umask has more than nine bits"));
@@ -158,21 +169,15 @@ impl Environment {
 }
 
 /// What the scheduler needs to know of a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub priority: i32,
-    pub cpus: u32,
+    pub demand: Demand,
     pub time_limit: Option<Duration>,
     pub start_at: Option<Time>,
     pub retries: u32,
     /// How many of an array's tasks may run together.
     pub at_once: Option<u32>,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { priority: 0, cpus: 1, time_limit: None, start_at: None, retries: 0, at_once: None }
-    }
 }
 
 /// What a dependency asks of the job that it names.

@@ -12,7 +12,7 @@ pub enum State {
     Held,
     /// For a dependency or a start time.
     Waiting,
-    /// Only for free CPUs or its turn.
+    /// Only for free resources or its turn.
     Queued,
     Running,
     Suspended,
@@ -39,7 +39,7 @@ impl State {
 pub enum Reason {
     Dependency,
     StartTime,
-    /// It asks for more CPUs than the daemon now has.
+    /// It asks for more than the daemon now has.
     TooLarge,
     TimeLimit,
     Cancelled,
@@ -51,6 +51,10 @@ pub enum Reason {
     ShepherdLost,
     /// Its record in the store cannot be read.
     Damaged,
+    MemoryLimit,
+    CpuLimit,
+    ProcessLimit,
+    FileSizeLimit,
 }
 
 /// How many of a job's tasks are in each state.

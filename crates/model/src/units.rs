@@ -69,6 +69,24 @@ pub fn format_duration(duration: Duration) -> String {
     }
 }
 
+/// Reads `512M`, `1.5G`, `4GiB` or `4gb`, all in powers of 1024.
+pub fn parse_size(text: &str) -> Result<u64, Refusal> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let spelled =
+        |letter: &&str| ["", "b", "ib"].iter().any(|rest| unit.trim_start().strip_prefix(*letter) == Some(rest));
+    let power =
+        if unit.trim_start() == "b" { Some(0) } else { ["k", "m", "g", "t"].iter().position(spelled).map(|at| at + 1) };
+    match (number.parse::<f64>(), power) {
+        (Ok(0.0), _) if unit.is_empty() => Ok(0),
+        (Ok(_), _) if unit.is_empty() => Err(Refusal::invalid(format!("{text} has no unit: write {text}M or {text}G"))),
+        (Ok(number), Some(power)) if number < 1e6 * 1e6 => {
+            Ok(((number * (1u64 << (10 * power)) as f64) as u64).min(1 << 60))
+        }
+        _ => Err(Refusal::invalid("a size looks like 512M, 1.5G or 4GiB")),
+    }
+}
+
 pub fn format_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     let scaled = bytes as f64 / (1u64 << (10 * power)) as f64;
@@ -113,6 +131,11 @@ mod tests {
     #[test]
     fn sizes_use_powers_of_1024() {
         assert_eq!([0, 1536, 4 << 20].map(format_size), ["0 B", "1.5 KiB", "4 MiB"]);
+        assert_eq!(
+            ["4G", "4GiB", "4 gb", "4096m", "0"].map(|text| parse_size(text).unwrap()),
+            [4 << 30, 4 << 30, 4 << 30, 4 << 30, 0]
+        );
+        assert!(["4", "", "G", "-1G", "4X", "1.2.3M"].iter().all(|text| parse_size(text).is_err()));
     }
 
     proptest::proptest! {

@@ -3,16 +3,16 @@
 use std::collections::VecDeque;
 
 use qyard_model::shepherd::{AttemptId, Order, Report, WINDOW};
-use qyard_model::{Exit, Outcome, Reason, Run, Time};
+use qyard_model::{Allocation, Exit, Outcome, Reason, Run, Time};
 
 pub(crate) enum Message {
-    Grant { first: AttemptId, count: u32, cpus: u32 },
+    Grant { first: AttemptId, count: u32, allocation: Allocation },
     Order(Order),
 }
 
 pub(crate) struct Running {
     pub(crate) id: AttemptId,
-    pub(crate) cpus: u32,
+    pub(crate) allocation: Allocation,
     pub(crate) started_at: Time,
     pub(crate) ends_at: Time,
     pub(crate) exit_code: u8,
@@ -25,7 +25,7 @@ pub(crate) struct Shepherd {
     pub(crate) is_dead: bool,
     pub(crate) inbox: VecDeque<Message>,
     pub(crate) outbox: VecDeque<Report>,
-    pub(crate) granted: VecDeque<(AttemptId, u32)>,
+    pub(crate) granted: VecDeque<(AttemptId, Allocation)>,
     pub(crate) running: Option<Running>,
     /// A ring, as on disk.
     pub(crate) journal: VecDeque<Report>,
@@ -34,9 +34,11 @@ pub(crate) struct Shepherd {
 impl Shepherd {
     pub(crate) fn take_message(&mut self) {
         match self.inbox.pop_front() {
-            Some(Message::Grant { first, count, cpus }) => {
-                self.granted
-                    .extend((0..count).map(|number| (AttemptId { position: first.position + number, ..first }, cpus)));
+            Some(Message::Grant { first, count, allocation }) => {
+                self.granted.extend(
+                    (0..count)
+                        .map(|number| (AttemptId { position: first.position + number, ..first }, allocation.clone())),
+                );
             }
             Some(Message::Order(Order::Recall)) => {
                 self.granted.clear();

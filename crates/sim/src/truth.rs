@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use qyard_model::ledger::{Dependency, Ending};
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{Condition, JobId, Outcome, Reason, Settings, State, Tally, Tasks, Time};
+use qyard_model::{Allocation, Capacity, Condition, JobId, Outcome, Reason, Settings, State, Tally, Tasks, Time};
 use qyard_store::Reader;
 
 use crate::{Verdict, promise};
@@ -139,4 +139,28 @@ impl Truth {
         }
         Ok(())
     }
+}
+
+/// What runs together must fit the host, counted here with none of the core's own arithmetic.
+pub(crate) fn check_fit(capacity: &Capacity, running: &[&Allocation]) -> Verdict {
+    let sum = |amount: &dyn Fn(&Allocation) -> u64| running.iter().map(|allocation| amount(allocation)).sum::<u64>();
+    promise!(sum(&|one| one.demand.cpus.into()) <= capacity.cpus.into(), "CPUs are overbooked by {running:?}");
+    promise!(
+        sum(&|one| one.demand.extras().memory_bytes) <= capacity.memory_bytes,
+        "memory is overbooked by {running:?}"
+    );
+    for (name, count) in &capacity.resources {
+        let used = sum(&|one| one.demand.extras().resources.get(name).map_or(0, |count| (*count).into()));
+        promise!(used <= (*count).into(), "{name} is overbooked by {running:?}");
+    }
+    for gpu in &capacity.gpus {
+        let used =
+            sum(&|one| if one.gpus.contains(gpu) { one.demand.extras().gpu_thousandths.min(1000).into() } else { 0 });
+        promise!(used <= 1000, "{gpu:?} is overbooked by {running:?}");
+    }
+    promise!(
+        capacity.cores.iter().all(|core| sum(&|one| one.cores.contains(core).into()) <= 1),
+        "a processor is pinned twice"
+    );
+    Ok(())
 }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use qyard_core::{Command, Modification, NewJob};
 use qyard_model::api::{JobOptions, Retry};
 use qyard_model::ledger::{Dependency, Payload, Scope};
-use qyard_model::{Condition, JobId, QueueId, Settings, Spec, Tasks, Time, UserId};
+use qyard_model::{Capacity, Condition, Demand, Extras, Gpu, JobId, QueueId, Settings, Spec, Tasks, Time, UserId};
 
 use crate::truth::{Known, Truth};
 
@@ -15,7 +15,32 @@ fn some_job(rng: &mut Rng, truth: &Truth) -> Option<(JobId, u32)> {
     Some((job, truth.jobs[&job].tasks))
 }
 
-pub(crate) fn new_job(rng: &mut Rng, now: Time, cpus: u32, truth: &Truth) -> (NewJob, Known) {
+pub(crate) fn host(rng: &mut Rng) -> Capacity {
+    let cpus = rng.u32(1..=6);
+    let gpus = (0..2).map(|index| Gpu { uuid: format!("GPU-{index}"), index, model: String::new() }).collect();
+    Capacity {
+        cpus,
+        cores: (0..cpus).collect(),
+        memory_bytes: 8,
+        gpus,
+        resources: [("licence".into(), 2)].into(),
+        ..Capacity::default()
+    }
+}
+
+fn demand(rng: &mut Rng, capacity: &Capacity) -> Demand {
+    let mut sometimes = |most: u32| if rng.u8(..7) == 0 { rng.u32(1..=most) } else { 0 };
+    let extras = Extras {
+        memory_bytes: sometimes(8).into(),
+        gpu_thousandths: [0, 400, 1000, 2000][sometimes(3) as usize],
+        resources: Some(("licence".into(), sometimes(2))).into_iter().filter(|(_, count)| *count > 0).collect(),
+        pin: sometimes(1) == 1,
+        ..Extras::default()
+    };
+    Demand::new(sometimes(capacity.cpus).max(1), extras)
+}
+
+pub(crate) fn new_job(rng: &mut Rng, now: Time, capacity: &Capacity, truth: &Truth) -> (NewJob, Known) {
     let tasks = match rng.u8(..40) {
         0 => rng.u32(300..600),
         1..16 => rng.u32(2..30),
@@ -23,11 +48,12 @@ pub(crate) fn new_job(rng: &mut Rng, now: Time, cpus: u32, truth: &Truth) -> (Ne
     };
     let settings = Settings {
         priority: rng.i32(-4..=4) / 3,
-        cpus: if rng.u8(..5) == 0 { rng.u32(1..=cpus) } else { 1 },
+        demand: demand(rng, capacity),
         start_at: (rng.u8(..10) == 0).then(|| now + Duration::from_millis(rng.u64(..300))),
         retries: rng.u32(..7).saturating_sub(4),
         at_once: (tasks > 1 && rng.u8(..4) == 0).then(|| rng.u32(1..3)),
-        time_limit: None,
+        // Shepherds are modelled without it, so jobs also overrun it.
+        time_limit: (rng.u8(..3) == 0).then(|| Duration::from_millis(rng.u64(1..500))),
     };
     let dependency = |_| {
         let (on, its_tasks) = some_job(rng, truth)?;
@@ -40,7 +66,12 @@ pub(crate) fn new_job(rng: &mut Rng, now: Time, cpus: u32, truth: &Truth) -> (Ne
         })
     };
     let dependencies: Vec<_> = (0..2).filter_map(dependency).collect();
-    let known = Known { tasks, settings, dependencies: dependencies.clone(), is_long: tasks < 30 && rng.u8(..5) == 0 };
+    let known = Known {
+        tasks,
+        settings: settings.clone(),
+        dependencies: dependencies.clone(),
+        is_long: tasks < 30 && rng.u8(..5) == 0,
+    };
     let spec =
         Spec { array: (tasks > 1).then(|| format!("1-{tasks}").parse().expect("a sound array")), ..Spec::default() };
     let payload = Payload { spec, ..Payload::default() };

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use qyard_core::{Capacity, Command, Core, Effect, Fate, Ticket};
+use qyard_core::{Command, Core, Effect, Fate, Ticket};
 use qyard_model::ledger::Scope;
-use qyard_model::{JobId, ShepherdId, Tasks, Time};
+use qyard_model::{Capacity, JobId, ShepherdId, Tasks, Time};
 use qyard_store::Store;
 
 use crate::shepherd::{Message, Running, Shepherd};
-use crate::truth::{Life, Truth};
+use crate::truth::{self, Life, Truth};
 use crate::{Fault, Scenario, Summary, Verdict, promise, users};
 
 /// Rounds in which everything must end once the faults have stopped.
@@ -40,18 +40,18 @@ fn sound<T>(result: Result<T, impl std::fmt::Debug>) -> T {
     result.expect("a store in memory does not fail")
 }
 
-fn restore(now: Time, capacity: Capacity, store: &mut Store, journals: &[ShepherdId]) -> Core {
+fn restore(now: Time, capacity: &Capacity, store: &mut Store, journals: &[ShepherdId]) -> Core {
     let (snapshot, damaged) = sound(store.load(now));
     assert!(damaged.is_empty(), "the store set aside {damaged:?}");
-    sound(Core::restore(now, capacity, snapshot, journals, ShepherdId(0), &**store))
+    sound(Core::restore(now, capacity.clone(), snapshot, journals, ShepherdId(0), &**store))
 }
 
 impl World {
     pub(crate) fn new(scenario: &Scenario) -> Self {
         let mut rng = Rng::with_seed(scenario.seed);
-        let (now, capacity, mut store) = (Time(1), Capacity { cpus: rng.u32(1..=4) }, sound(Store::in_memory()));
+        let (now, capacity, mut store) = (Time(1), users::host(&mut rng), sound(Store::in_memory()));
         Self {
-            core: restore(now, capacity, &mut store, &[]),
+            core: restore(now, &capacity, &mut store, &[]),
             rng,
             now,
             capacity,
@@ -101,7 +101,7 @@ impl World {
 
     fn submit(&mut self) {
         self.flush();
-        let (job, known) = users::new_job(&mut self.rng, self.now, self.capacity.cpus, &self.truth);
+        let (job, known) = users::new_job(&mut self.rng, self.now, &self.capacity, &self.truth);
         if let Ok(id) = self.core.submit(self.now, job, &*self.store) {
             self.truth.jobs.insert(id, known);
             self.submitted.push(id);
@@ -154,9 +154,9 @@ impl World {
 
     fn carry_out(&mut self, effect: Effect) {
         let (id, message) = match effect {
-            Effect::Grant { shepherd, first, count, cpus, .. } => {
+            Effect::Grant { shepherd, first, count, allocation, .. } => {
                 self.summary.granted_ahead += count as usize - 1;
-                (shepherd, Message::Grant { first, count, cpus })
+                (shepherd, Message::Grant { first, count, allocation })
             }
             Effect::Order(shepherd, order) => (shepherd, Message::Order(order)),
             Effect::Forget(shepherd) => return drop(self.shepherds.remove(&shepherd)),
@@ -168,6 +168,7 @@ impl World {
                 return;
             }
             Effect::Hire(_) => return,
+            Effect::ProbeGpus => return self.core.gpus_probed(self.now, Default::default()),
         };
         if let Some((shepherd, _)) = self.shepherds.get_mut(&id) {
             shepherd.inbox.push_back(message);
@@ -187,23 +188,23 @@ impl World {
             if self.rng.u8(..4) == 0 {
                 shepherd.announce();
             }
-        } else if let Some((id, cpus)) = shepherd.granted.pop_front() {
+        } else if let Some((id, allocation)) = shepherd.granted.pop_front() {
             self.truth.start(self.now, id)?;
             let takes =
                 Duration::from_micros(if self.truth.jobs[&id.job].is_long { self.rng.u64(..400_000) } else { 100 });
             let exit_code = u8::from(self.rng.u8(..12) == 0);
             shepherd.start(Running {
                 id,
-                cpus,
+                allocation,
                 started_at: self.now,
                 ends_at: self.now + takes,
                 exit_code,
                 suspended: false,
                 cancelled: false,
             });
-            let busy: u32 =
-                self.shepherds.values().filter_map(|(shepherd, _)| Some(shepherd.running.as_ref()?.cpus)).sum();
-            promise!(busy <= self.capacity.cpus, "{busy} CPUs are in use");
+            let running =
+                self.shepherds.values().filter_map(|(shepherd, _)| Some(&shepherd.running.as_ref()?.allocation));
+            truth::check_fit(&self.capacity, &running.collect::<Vec<_>>())?;
         }
         Ok(())
     }
@@ -238,7 +239,7 @@ impl World {
         self.tickets.clear();
         self.submitted.drain(..).for_each(|job| drop(self.truth.jobs.remove(&job)));
         let journals: Vec<_> = self.shepherds.keys().copied().collect();
-        self.core = restore(self.now, self.capacity, &mut self.store, &journals);
+        self.core = restore(self.now, &self.capacity, &mut self.store, &journals);
         for (shepherd, is_buried) in self.shepherds.values_mut() {
             *is_buried = fault == Fault::PowerLoss;
             shepherd.is_dead |= fault == Fault::PowerLoss || (shepherd.running.is_none() && self.rng.bool());

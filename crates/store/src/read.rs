@@ -5,7 +5,9 @@ use std::ops::ControlFlow;
 use qyard_model::api::EventKind;
 use qyard_model::ledger::{Dependency, Ending, History, Job, Scope, Span};
 use qyard_model::shepherd::Launch;
-use qyard_model::{Bytes, Environment, JobId, Refusal, Spec, State, Tally, Tasks, Time, UserId};
+use qyard_model::{
+    Allocation, Bytes, Environment, JobId, Refusal, ShepherdId, Spec, State, Tally, Tasks, Time, UserId,
+};
 use rusqlite::Params;
 
 use crate::rows::{Columns, DEPENDENCY_COLUMNS, ENDING_COLUMNS, JOB_COLUMNS, SPAN_COLUMNS};
@@ -257,6 +259,12 @@ impl Reader {
             Ok(Usage { wall_micros: row.get()?, cpu_micros: row.get()?, peak_memory_bytes: row.get()? })
         };
         self.one(sql, (job.0, tasks.first, tasks.last), read)?.ok_or_else(|| missing("usage"))
+    }
+
+    /// A damaged one is left out, and the core then books what its job asks for.
+    pub fn bookings(&self) -> Result<Vec<(ShepherdId, Allocation)>> {
+        let read = |row: &mut Columns| Ok(Some(ShepherdId(row.get()?)).zip(serde_json::from_slice(row.bytes()?).ok()));
+        Ok(self.all("SELECT shepherd, allocation FROM bookings", [], read)?.into_iter().flatten().collect())
     }
 
     pub fn notes(&self, job: JobId) -> Result<Vec<Note>> {

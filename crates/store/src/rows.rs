@@ -3,19 +3,20 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use qyard_model::ledger::{Booking, Dependency, Ending, Job, Place, Span};
+use qyard_model::ledger::{Dependency, Ending, Job, Place, Span};
 use qyard_model::{
-    Exit, JobId, Outcome, QueueId, Reason, Run, Settings, ShepherdId, StartFailure, Tally, Tasks, Time, UserId, limits,
+    Demand, Exit, JobId, Outcome, QueueId, Reason, Run, Settings, ShepherdId, StartFailure, Tally, Tasks, Time, UserId,
+    limits,
 };
 use rusqlite::Row;
 use rusqlite::types::{FromSql, ValueRef};
 
 use crate::{Error, Result};
 
-pub(crate) const JOB_COLUMNS: &str = "id, owner, fingerprint, submitted_at, queue, priority, cpus, time_limit_micros, \
+pub(crate) const JOB_COLUMNS: &str = "id, owner, fingerprint, submitted_at, queue, priority, cpus, extras, time_limit_micros, \
     start_at, retries, at_once, state, reason, paused, held, queued, running, suspended, succeeded, failed, cancelled, \
     started_at, ended_at, exit_code, signal, end_reason";
-pub(crate) const SPAN_COLUMNS: &str = "job, last, first, attempt, failures, place, shepherd, cpus, since";
+pub(crate) const SPAN_COLUMNS: &str = "job, last, first, attempt, failures, place, shepherd, since";
 pub(crate) const ENDING_COLUMNS: &str = "job, last, first, attempt, superseded, exit_code, signal, reason, ended_from, \
     started_at, ended_at, wall_micros, cpu_micros, peak_memory_bytes, stdout_bytes, stderr_bytes, failed_step, errno";
 pub(crate) const DEPENDENCY_COLUMNS: &str = "on_job, on_task, condition";
@@ -73,6 +74,11 @@ impl<'a> Columns<'a> {
             .ok_or_else(|| damaged("bad task range"))
     }
 
+    fn demand(&mut self) -> Result<Demand> {
+        let (cpus, extras) = (self.get()?, self.value()?.as_str_or_null().map_err(damaged)?);
+        Ok(Demand::new(cpus, extras.map(serde_json::from_str).transpose()?.unwrap_or_default()))
+    }
+
     fn outcome(&mut self) -> Result<Outcome> {
         let (code, signal): (Option<u8>, Option<u8>) = (self.get()?, self.get()?);
         Ok(Outcome { exit: code.map(Exit::Code).or(signal.map(Exit::Signal)), reason: self.optional_word()? })
@@ -87,7 +93,7 @@ impl<'a> Columns<'a> {
             queue: QueueId(self.get()?),
             settings: Settings {
                 priority: self.get()?,
-                cpus: self.get()?,
+                demand: self.demand()?,
                 time_limit: self.get::<Option<i64>>()?.map(|micros| Duration::from_micros(micros.unsigned_abs())),
                 start_at: self.time()?,
                 retries: self.get()?,
@@ -109,7 +115,7 @@ impl<'a> Columns<'a> {
             ended_at: self.time()?,
             outcome: Some(self.outcome()?).filter(|outcome| outcome.exit.is_some() || outcome.reason.is_some()),
         };
-        let is_sound = job.settings.cpus > 0
+        let is_sound = job.settings.demand.cpus > 0
             && job.settings.at_once != Some(0)
             && job.tally.total() <= limits::ARRAY_TASKS.into()
             && job.state.is_final() == job.ended_at.is_some();
@@ -147,11 +153,11 @@ impl<'a> Columns<'a> {
             "held" => Place::Held,
             "queued" => Place::Queued,
             word => {
-                let booking = Booking { shepherd: ShepherdId(self.get()?), cpus: self.get()? };
+                let shepherd = ShepherdId(self.get()?);
                 match (word, self.time()?) {
-                    ("granted", _) => Place::Granted(booking),
+                    ("granted", _) => Place::Granted(shepherd),
                     ("running" | "suspended" | "cancelling", Some(since)) if tasks.count() == 1 => Place::Running {
-                        booking,
+                        shepherd,
                         since,
                         suspended: word == "suspended",
                         cancelling: word == "cancelling",

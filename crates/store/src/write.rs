@@ -54,9 +54,9 @@ impl Store {
         match change {
             Change::Submitted(job, payload) => self.insert_job(job, payload),
             Change::Job(job) => self.write_job(
-                "UPDATE jobs SET (queue, priority, cpus, time_limit_micros, start_at, retries, at_once, state, reason,
+                "UPDATE jobs SET (queue, priority, cpus, extras, time_limit_micros, start_at, retries, at_once, state, reason,
                      paused, held, queued, running, suspended, succeeded, failed, cancelled, started_at, ended_at,
-                     exit_code, signal, end_reason) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                     exit_code, signal, end_reason) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
                  WHERE id = ?",
                 job,
                 &[],
@@ -78,6 +78,8 @@ impl Store {
             Change::SpanGone((job, last)) => {
                 self.execute("DELETE FROM spans WHERE job = ? AND last = ?", (job.0, last))
             }
+            Change::Booking(shepherd, Some(allocation)) => self.execute("REPLACE INTO bookings VALUES (?, ?)", (shepherd.0, serde_json::to_string(allocation)?)),
+            Change::Booking(shepherd, None) => self.execute("DELETE FROM bookings WHERE shepherd = ?", [shepherd.0]),
             Change::Ended(ending) => self.insert_ending(ending),
             Change::Reopened(ending) => {
                 let sql = match ending.from {
@@ -104,10 +106,10 @@ impl Store {
     fn insert_job(&self, job: &Job, payload: &Payload) -> Result<()> {
         let spec = &payload.spec;
         self.write_job(
-            "INSERT INTO jobs (queue, priority, cpus, time_limit_micros, start_at, retries, at_once, state, reason,
+            "INSERT INTO jobs (queue, priority, cpus, extras, time_limit_micros, start_at, retries, at_once, state, reason,
                  paused, held, queued, running, suspended, succeeded, failed, cancelled, started_at, ended_at,
                  exit_code, signal, end_reason, id, owner, fingerprint, submitted_at, is_array, name, summary)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             job,
             params![
                 job.owner.0,
@@ -134,7 +136,8 @@ impl Store {
         let changing = params![
             job.queue.0,
             settings.priority,
-            settings.cpus,
+            settings.demand.cpus,
+            settings.demand.has_extras().then(|| serde_json::to_string(settings.demand.extras())).transpose()?,
             settings.time_limit.map(|limit| limit.as_micros() as i64),
             settings.start_at.map(|at| at.0),
             settings.retries,
@@ -160,9 +163,8 @@ impl Store {
     }
 
     fn write_span(&self, span: &Span) -> Result<()> {
-        let booking = span.place.booking();
         self.execute(
-            "REPLACE INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "REPLACE INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 span.job.0,
                 span.tasks.last,
@@ -170,8 +172,7 @@ impl Store {
                 span.attempt,
                 span.failures,
                 place_word(span.place),
-                booking.map(|booking| booking.shepherd.0),
-                booking.map(|booking| booking.cpus),
+                span.place.shepherd().map(|shepherd| shepherd.0),
                 if let Place::Running { since, .. } = span.place { Some(since.0) } else { None },
             ),
         )

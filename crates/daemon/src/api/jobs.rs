@@ -8,7 +8,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use qyard_model::api::{
-    Control, ControlResult, Listing, Prune, Pruned, Selection, Submission, Submitted, TaskQuery, TaskRow,
+    Control, ControlResult, Listing, Prune, Pruned, Selection, Submission, Submitted, TaskQuery, TaskRow, Why,
 };
 use qyard_model::{JobId, Refusal, UserId};
 use qyard_store::{Filter, Reader};
@@ -87,6 +87,20 @@ pub(super) async fn show(
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct NoQuery {}
+
+pub(super) async fn why(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Caller,
+    About(target, NoQuery {}): About<NoQuery>,
+) -> Answer<Json<Why>> {
+    let (id, _) = site.read(move |_, reader| Ok(reader.resolve(caller, target)?)).await?;
+    if let Some(why) = site.ask(|reply| Input::Why(id, reply)).await? {
+        return Ok(Json(why));
+    }
+    let state = site.read_committed(move |_, reader| Subject::read(reader, id)).await?.job.state;
+    let message = format!("it waits for nothing; `qyard show {id}` has the rest");
+    Ok(Json(Why { id, state, blocker: None, message, position: None, expected_start: None }))
+}
 
 pub(super) async fn tasks(
     State(site): State<Arc<Site>>,

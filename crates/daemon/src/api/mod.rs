@@ -44,6 +44,7 @@ pub(crate) fn serve(
         .route("/v1/jobs/{id}", get(jobs::show))
         .route("/v1/jobs/{id}/tasks", get(jobs::tasks))
         .route("/v1/jobs/{id}/output", get(output::output))
+        .route("/v1/jobs/{id}/why", get(jobs::why))
         .route("/v1/list", post(jobs::list))
         .route("/v1/control", post(jobs::control))
         .route("/v1/prune", post(jobs::prune))
@@ -90,7 +91,11 @@ async fn status(State(site): State<Arc<Site>>) -> Answer<Json<Status>> {
         home: site.home.root().to_owned().into(),
         log: site.home.daemon_log().into(),
         started_at: site.started_at,
-        cpus: site.cpus,
+        cpus: site.capacity.cpus,
+        capacity: site.capacity.clone(),
+        free: load.free,
+        cgroups: site.cgroups.clone(),
+        has_nvml: site.has_nvml,
         cpus_in_use: load.cpus_in_use,
         unfinished_jobs: load.unfinished_jobs,
         keep_seconds: site.keep.as_secs(),

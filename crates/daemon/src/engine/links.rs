@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use qyard_core::Fate;
-use qyard_host::{Home, Mark, journal, output, shepherd, socket, wire};
+use qyard_host::{Mark, cgroup, journal, output, scratch, shepherd, socket, wire};
 use qyard_model::shepherd::{Order, Report};
 use qyard_model::{ShepherdId, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -161,15 +161,21 @@ impl Link {
                 until(|| blocking(move || mark.kill_bearers().map(|found| (!found).then_some(())))).await;
             }
         }
-        remains(home, id, contents)
+        remains(&self.site, id, contents)
     }
 }
 
-/// What a dead shepherd's journal tells. Its last attempt's output is put where it belongs.
-pub(super) fn remains(home: &Home, id: ShepherdId, contents: journal::Contents) -> News {
+/// What a dead shepherd's journal tells. Its last attempt's output is put where it belongs,
+/// and what else that left is removed.
+pub(super) fn remains(site: &Site, id: ShepherdId, contents: journal::Contents) -> News {
     if let Some(attempt) = contents.unfinished() {
         // This fails if the shepherd had already done it.
-        Stream::BOTH.into_iter().for_each(|stream| drop(output::publish(home, id, attempt, stream)));
+        Stream::BOTH.into_iter().for_each(|stream| drop(output::publish(&site.home, id, attempt, stream)));
+        if let Some(mark) = contents.mark {
+            cgroup::remove(&site.cgroups, mark);
+            let folder = scratch::path(site.scratch_root.as_path(), mark, attempt);
+            tokio::task::spawn_blocking(move || scratch::remove(&folder));
+        }
     }
     let fate = if contents.is_whole { Fate::Exited } else { Fate::Untraceable };
     News { reports: contents.reports, fate: Some(fate), fault: None }

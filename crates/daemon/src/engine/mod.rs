@@ -7,13 +7,13 @@ mod recovery;
 mod requests;
 mod trouble;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use qyard_core::{Core, Effect, Fate, Ticket};
 use qyard_host::{journal, machine};
-use qyard_model::api::{Action, ControlResult, Pruned};
+use qyard_model::api::{Action, ControlResult, Free, Pruned, Why};
 use qyard_model::ledger::{Change, Job};
 use qyard_model::shepherd::{Grant, Order};
 use qyard_model::{Refusal, ShepherdId, Tasks, Time};
@@ -24,6 +24,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use requests::{Admission, Chosen};
 
+use crate::capacity::probe_gpus;
 use crate::site::{Site, blocking};
 use links::{Links, News};
 use trouble::Trouble;
@@ -50,6 +51,10 @@ pub(crate) enum Input {
         id: ShepherdId,
         news: News,
     },
+    /// `None` if nothing of the job is left to start.
+    Why(qyard_model::JobId, Reply<Option<Why>>),
+    /// The GPUs that may not be handed out.
+    GpusProbed(BTreeSet<String>),
     /// A reader has run into a damaged page.
     CheckStore,
     Stop,
@@ -58,6 +63,7 @@ pub(crate) enum Input {
 #[derive(Default)]
 pub(crate) struct Load {
     pub(crate) cpus_in_use: u32,
+    pub(crate) free: Free,
     pub(crate) unfinished_jobs: u64,
     pub(crate) trouble: Option<String>,
 }
@@ -163,6 +169,7 @@ impl Engine {
             let _ = reply.send(Ok(Load {
                 cpus_in_use: self.core.as_ref().map_or(0, Core::cpus_in_use),
                 unfinished_jobs: self.core.as_ref().map_or(0, Core::unfinished_jobs) as u64,
+                free: self.core.as_ref().map(Core::free).unwrap_or_default(),
                 trouble: self.trouble.describe(),
             }));
         }
@@ -188,6 +195,8 @@ impl Engine {
             Input::Sync(reply) => self.syncs.push(reply),
             Input::Shepherd { generation, id, news } if self.links.is_current(generation) => self.hear(now, id, news),
             Input::Shepherd { .. } => {}
+            Input::Why(job, reply) => return self.answer(reply, |engine| Ok(engine.parts()?.0.why(now, job))),
+            Input::GpusProbed(busy) => self.core.iter_mut().for_each(|core| core.gpus_probed(now, busy.clone())),
             Input::CheckStore => return self.store.check(),
             Input::Stop => drop(self.stop_by.get_or_insert(Instant::now() + STOP_WITHIN)),
         }
@@ -263,12 +272,22 @@ impl Engine {
                     return Ok(false);
                 }
             }
-            Effect::Grant { shepherd, first, count, cpus, time_limit, queue } => {
+            Effect::Grant { shepherd, first, count, allocation, time_limit, queue } => {
                 let tasks = Tasks { first: first.position, last: first.position + (count - 1) };
+                let (cgroups, scratch_root) = (self.site.cgroups.clone(), self.site.scratch_root.clone());
                 match self.store.launch(first.job, tasks, self.site.queue_name(queue).into()) {
-                    Ok(launch) => self
-                        .orders
-                        .push((shepherd, Order::Grant(Box::new(Grant { first, count, cpus, time_limit, launch })))),
+                    Ok(launch) => self.orders.push((
+                        shepherd,
+                        Order::Grant(Box::new(Grant {
+                            first,
+                            count,
+                            allocation,
+                            time_limit,
+                            launch,
+                            cgroups,
+                            scratch_root,
+                        })),
+                    )),
                     Err(error) if error.is_damaged_record() => {
                         tracing::error!("job {} is set aside: {error}", first.job);
                         core.fail_damaged(now, first.job, tasks);
@@ -278,6 +297,7 @@ impl Engine {
                 }
             }
             Effect::Order(shepherd, order) => self.orders.push((shepherd, order)),
+            Effect::ProbeGpus => probe_gpus(self.site.clone()),
             Effect::Forget(shepherd) => self.forgotten.push(shepherd),
             Effect::Answer(ticket, mut result) => {
                 if let Some((reply, refused)) = self.tickets.remove(&ticket) {

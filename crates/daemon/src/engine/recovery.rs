@@ -1,6 +1,6 @@
 //! Rebuilding the core from the store and the journals: at start-up, and after a failed commit.
 
-use qyard_core::{Capacity, Core, Fate};
+use qyard_core::{Core, Fate};
 use qyard_host::{journal, machine};
 use qyard_model::{Refusal, Time};
 use qyard_store::{Error, Result, Store};
@@ -18,7 +18,7 @@ impl Engine {
             tracing::error!("job {job} is set aside: its record is damaged");
         }
         let home = self.site.home.clone();
-        let capacity = Capacity { cpus: self.site.cpus };
+        let capacity = self.site.capacity.clone();
         let core = Core::restore(now, capacity, snapshot, &journal::list(&home)?, self.links.last_id(), &*self.store)?;
         let shepherds = core.shepherds();
         self.core = Some(core);
@@ -35,10 +35,10 @@ impl Engine {
             // What ended while no daemon ran is known before the first request is answered.
             match contents {
                 Some(contents) if has_rebooted => {
-                    self.hear(now, id, News { fate: Some(Fate::Rebooted), ..remains(&home, id, contents) })
+                    self.hear(now, id, News { fate: Some(Fate::Rebooted), ..remains(&self.site, id, contents) })
                 }
                 Some(contents) if contents.is_whole && contents.unfinished().is_none() => {
-                    self.hear(now, id, remains(&home, id, contents))
+                    self.hear(now, id, remains(&self.site, id, contents))
                 }
                 _ => self.links.adopt(id),
             }

@@ -143,7 +143,7 @@ fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Sc
     if options == JobOptions::default() {
         return Err(Refusal::invalid("nothing to modify; `qyard modify --help` lists what can change").into());
     }
-    options.settings(Default::default())?;
+    options.settings(&Default::default())?;
     let dependencies = options.after.as_ref().map(|after| dependencies(store, caller, after)).transpose()?;
     let (mut amendments, mut extended) = (BTreeMap::new(), HashMap::new());
     for scope in scopes.iter().filter(|_| options.name.is_some() || options.affects_launch()) {
@@ -171,6 +171,9 @@ fn amendment(store: &Store, job: JobId, options: &JobOptions) -> Result<Amendmen
     spec.folder = options.folder.clone().unwrap_or(spec.folder);
     spec.output = options.output.clone().or(spec.output);
     spec.error = options.error.clone().or(spec.error);
+    spec.limits.extend(&options.limits);
+    spec.warning = options.warning.or(spec.warning);
+    spec.scratch |= options.scratch;
     spec.check()?;
     // Files that `{name}` has already named must stay findable.
     if store.find_job(job)?.is_some_and(|job| job.started_at.is_some()) {

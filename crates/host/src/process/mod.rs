@@ -17,6 +17,12 @@ pub fn signal_name(number: u8) -> String {
     Signal::try_from(i32::from(number)).map_or_else(|_| format!("signal {number}"), |signal| signal.as_str().into())
 }
 
+/// For `USR1`, `sigusr1` or `10`.
+pub fn signal_number(name: &str) -> Option<u8> {
+    let by_name = format!("SIG{}", name.to_ascii_uppercase().trim_start_matches("SIG")).parse::<Signal>().ok();
+    by_name.or_else(|| Signal::try_from(name.parse::<i32>().ok()?).ok()).map(|signal| signal as u8)
+}
+
 /// Closes all but the standard streams, or `$(qyard submit ...)` would wait for the daemon to end.
 /// Call it before this process opens anything that it keeps.
 pub(crate) fn close_inherited() -> io::Result<()> {

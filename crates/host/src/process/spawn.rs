@@ -15,8 +15,9 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use qyard_model::{StartFailure, StartStep};
 use rustix::fs::{Access, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::Pid;
+use rustix::process::{Pid, Resource, Rlimit};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stdout};
+use rustix::thread::CpuSet;
 use syscalls::{Sysno, syscall};
 
 const STACK_BYTES: usize = 64 << 10;
@@ -30,6 +31,8 @@ pub(crate) struct Program {
     pub(crate) folder: CString,
     pub(crate) umask: u32,
     pub(crate) source: Source,
+    pub(crate) limits: Vec<(Resource, Rlimit)>,
+    pub(crate) cores: Option<CpuSet>,
 }
 
 pub(crate) enum Source {
@@ -62,6 +65,9 @@ pub(crate) enum Emptying {
 pub(crate) struct Plan {
     /// The shepherd's lock and sockets. A child stuck before `execve` must not keep them open.
     pub(crate) not_for_child: Vec<RawFd>,
+    /// The `cgroup.procs` files of the groups to join.
+    pub(crate) cgroups: Vec<RawFd>,
+    pub(crate) scratch: Option<CString>,
     pub(crate) program: Rc<Program>,
     pub(crate) more_environment: Vec<CString>,
     pub(crate) stdout: Sink,
@@ -83,9 +89,9 @@ struct Shared {
     failure: AtomicI32,
 }
 
-const STEPS: [StartStep; 7] = {
+const STEPS: [StartStep; 9] = {
     use StartStep::*;
-    [Process, Folder, Input, Output, Error, Program, Interpreter]
+    [Process, Folder, Input, Output, Error, Program, Interpreter, Limits, Scratch]
 };
 
 /// Dropping it leaks the memory that the child may still be using; `reaped` frees it.
@@ -155,11 +161,24 @@ fn prepare(plan: &Plan) -> Result<(), Failure> {
     let no_signals = 0u64;
     // SAFETY: the kernel reads one signal set, of the size given, from a local.
     let _ = unsafe { syscall!(Sysno::rt_sigprocmask, libc::SIG_SETMASK, &raw const no_signals, 0, size_of::<u64>()) };
+    if let Some(folder) = &plan.scratch {
+        rustix::fs::mkdir(folder.as_c_str(), Mode::RWXU).map_err(during(StartStep::Scratch))?;
+    }
     rustix::process::umask(Mode::from_raw_mode(program.umask));
     rustix::process::chdir(program.folder.as_c_str()).map_err(during(StartStep::Folder))?;
     connect_input(&program.source).map_err(during(StartStep::Input))?;
     redirect(&plan.stdout, |fd| dup2_stdout(fd)).map_err(during(StartStep::Output))?;
-    redirect(&plan.stderr, |fd| dup2_stderr(fd)).map_err(during(StartStep::Error))
+    redirect(&plan.stderr, |fd| dup2_stderr(fd)).map_err(during(StartStep::Error))?;
+    confine(plan).map_err(during(StartStep::Limits))
+}
+
+fn confine(plan: &Plan) -> Result<(), Errno> {
+    for entrance in &plan.cgroups {
+        // SAFETY: it was open at the clone, and this process has its own copy of the table.
+        rustix::io::write(unsafe { BorrowedFd::borrow_raw(*entrance) }, b"0")?;
+    }
+    plan.program.cores.iter().try_for_each(|cores| rustix::thread::sched_setaffinity(None, cores))?;
+    plan.program.limits.iter().try_for_each(|(resource, limit)| rustix::process::setrlimit(*resource, *limit))
 }
 
 /// Left for `execve` to close: dropping it would call the C library.

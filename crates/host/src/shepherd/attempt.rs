@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use qyard_model::shepherd::{AttemptId, Steering};
 use qyard_model::{Exit, Outcome, Reason, Run, Time};
-use rustix::process::Signal;
+use rustix::process::{Signal, kill_process};
+
+use super::meter::Meter;
 
 use crate::process::spawn::{Child, Kinship, Plan, spawn};
 use crate::process::{Reaped, reap, tree};
@@ -18,7 +20,6 @@ const LINGER: Duration = Duration::from_millis(250);
 const GRACE: Duration = Duration::from_secs(5);
 /// KILL is repeated, as a process may have forked just before it.
 const KILL_EVERY: Duration = Duration::from_millis(50);
-const SAMPLE_EVERY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
 
 pub(super) struct Attempt {
     pub(super) id: AttemptId,
@@ -31,7 +32,7 @@ pub(super) struct Attempt {
     suspended_for: Duration,
     time_limit: Option<Duration>,
     ending: Option<(Instant, Signal)>,
-    next_sample: Instant,
+    meter: Meter,
     exit: Option<Exit>,
     reason: Option<Reason>,
     run: Run,
@@ -42,6 +43,7 @@ impl Attempt {
         id: AttemptId,
         started_at: Time,
         plan: Plan,
+        meter: Meter,
         time_limit: Option<Duration>,
     ) -> std::io::Result<Self> {
         let began = Instant::now();
@@ -55,7 +57,7 @@ impl Attempt {
             suspended_for: Duration::ZERO,
             time_limit,
             ending: None,
-            next_sample: began + SAMPLE_EVERY.0,
+            meter,
             exit: None,
             reason: None,
             run: Run::default(),
@@ -71,13 +73,19 @@ impl Attempt {
         self.began.checked_add(self.suspended_for + self.time_limit.filter(|_| is_counting)?)
     }
 
+    /// With a lead longer than the limit, halfway: at once, the program would not be ready for it.
+    fn warn_at(&self) -> Option<Instant> {
+        let (lead, limit) = (Duration::from_secs(self.meter.warning?.seconds_before.into()), self.time_limit?);
+        self.limit_at()?.checked_sub(if lead < limit { lead } else { limit / 2 })
+    }
+
     /// When `keep_time` next has something to do.
     pub(super) fn deadline(&self) -> Instant {
         let announce_at = (!self.announced).then(|| self.began + ANNOUNCE_AFTER);
-        [announce_at, self.limit_at(), self.ending.map(|(at, _)| at)]
+        [announce_at, self.limit_at(), self.warn_at(), self.ending.map(|(at, _)| at)]
             .into_iter()
             .flatten()
-            .fold(self.next_sample, Instant::min)
+            .fold(self.meter.next_sample, Instant::min)
     }
 
     pub(super) fn keep_time(&mut self) {
@@ -88,12 +96,24 @@ impl Attempt {
         if let Some((_, signal)) = self.ending.filter(|(at, _)| *at <= now) {
             self.signal_to_end(signal);
         }
-        if self.next_sample <= now {
-            // The kernel knows the peak of each process, but not that of their sum.
-            let together = tree::memory_above(&tree::descendants(), self.run.peak_memory_bytes);
-            self.run.peak_memory_bytes = self.run.peak_memory_bytes.max(together.unwrap_or(0));
-            let pause = ((now - self.began) / 2).clamp(SAMPLE_EVERY.0, SAMPLE_EVERY.1);
-            self.next_sample = now + pause.max(now.elapsed() * 200);
+        let reading = (self.meter.next_sample <= now)
+            .then(|| self.meter.sample(now - self.began, &mut self.run))
+            .unwrap_or_default();
+        if (reading.is_near_limit || self.warn_at().is_some_and(|at| at <= now))
+            && let Some((warning, program)) = self.meter.warning.take().zip(self.program.as_ref())
+        {
+            // Only the program: its children would not expect it, and most signals would end them.
+            let signal = Signal::from_named_raw(warning.signal.into());
+            signal.into_iter().for_each(|signal| _ = kill_process(program.pid, signal));
+        }
+        match reading.breach {
+            // Given time, it would only take more.
+            Some(reason @ (Reason::MemoryLimit | Reason::ProcessLimit)) => {
+                self.reason = self.reason.or(Some(reason));
+                self.signal_to_end(Signal::KILL);
+            }
+            Some(reason) => self.end_for(reason),
+            None => {}
         }
     }
 
@@ -165,10 +185,11 @@ impl Attempt {
 
     fn result(&self) -> (Outcome, Run) {
         let wall = self.suspended_since.unwrap_or_else(Instant::now) - self.began;
-        let run = Run { wall_micros: wall.saturating_sub(self.suspended_for).as_micros() as i64, ..self.run };
+        let mut run = Run { wall_micros: wall.saturating_sub(self.suspended_for).as_micros() as i64, ..self.run };
+        let reason = self.reason.or_else(|| self.meter.cause_of(self.exit, &mut run));
         match run.start_failure {
             Some(_) => (Outcome::without_exit(Reason::StartFailed), run),
-            None => (Outcome { exit: self.exit, reason: self.reason }, run),
+            None => (Outcome { exit: self.exit, reason }, run),
         }
     }
 }

@@ -75,6 +75,7 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
 
     let mut shepherd = Shepherd {
         id,
+        mark: Mark(mark),
         host: host.to_string_lossy().into_owned(),
         journal: journal::Writer::new(journal.into()),
         link: Link::new(listener.into())?,

@@ -7,6 +7,7 @@
 mod attempt;
 mod hire;
 mod link;
+mod meter;
 mod plan;
 mod revive;
 mod spool;
@@ -24,9 +25,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 pub use hire::{ARGUMENT, Hired, hire, main};
-pub(crate) use revive::ask_to_start_daemon;
+pub(crate) use revive::{ask_to_start_daemon, shepherd_above};
 
-use crate::{Home, journal};
+use crate::{Home, Mark, journal};
 use attempt::Attempt;
 use link::Link;
 use plan::Batch;
@@ -36,6 +37,7 @@ struct Shepherd {
     id: ShepherdId,
     home: Home,
     host: String,
+    mark: Mark,
     journal: journal::Writer,
     link: Link,
     spool: Spool,
@@ -140,12 +142,12 @@ impl Shepherd {
         {
             let (listener, daemon) = self.link.descriptors();
             let own = [self.journal.as_fd(), listener].into_iter().chain(daemon).map(|own| own.as_raw_fd());
-            let (id, plan) = batch.take(&mut self.spool, own.collect())?;
+            let (id, plan, meter) = batch.take(&mut self.spool, self.mark, own.collect())?;
             let time_limit = batch.time_limit();
             self.granted.pop_front_if(|batch| batch.remaining() == 0);
             let at = Time::now();
             self.journal.record(Report::Started { id, at })?;
-            match Attempt::start(id, at, plan, time_limit) {
+            match Attempt::start(id, at, plan, meter, time_limit) {
                 Ok(attempt) => self.attempt = Some(attempt),
                 // A host that is out of processes is no fault of the job, nor of all those behind it.
                 Err(error) => return self.journal.withdraw().and(Err(error)),

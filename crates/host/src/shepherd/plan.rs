@@ -9,11 +9,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use qyard_model::shepherd::{AttemptId, Grant};
-use qyard_model::{DEFAULT_PATH, Input, ShepherdId, Stream};
+use qyard_model::{DEFAULT_PATH, Gpu, Input, Limit, Limits, ShepherdId, Stream};
+use rustix::process::{Resource, Rlimit};
+use rustix::thread::CpuSet;
 
 use super::Spool;
+use super::meter::Meter;
 use crate::process::spawn::{Emptying, Plan, Program, Sink, Source};
-use crate::{Doing, Home};
+use crate::{Doing, Home, Mark, scratch};
 
 /// The tasks of one grant that have yet to start.
 pub(super) struct Batch {
@@ -32,6 +35,55 @@ pub(super) fn variable(name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> CStri
     c_string([name.as_ref(), b"=", value.as_ref()].concat())
 }
 
+fn own_variables(grant: &Grant, host: &str) -> Vec<CString> {
+    let (demand, gpus) = (&grant.allocation.demand, &grant.allocation.gpus);
+    let mut variables = vec![
+        variable("QYARD_JOB_ID", grant.first.job.to_string()),
+        variable("QYARD_JOB_NAME", &*grant.launch.spec.name),
+        variable("QYARD_ATTEMPT", grant.first.attempt.to_string()),
+        variable("QYARD_CPUS", demand.cpus.to_string()),
+        variable("QYARD_QUEUE", &grant.launch.queue),
+        variable("QYARD_HOST", host),
+    ];
+    let memory = demand.extras().memory_bytes;
+    variables.extend((memory > 0).then(|| variable("QYARD_MEMORY", memory.to_string())));
+    if !gpus.is_empty() {
+        // By index, since some programs read the list as numbers. CUDA's own order is fastest first.
+        let list = |name: fn(&Gpu) -> String| gpus.iter().map(name).collect::<Vec<_>>().join(",");
+        variables.extend([
+            variable("CUDA_VISIBLE_DEVICES", list(|gpu| gpu.index.to_string())),
+            variable("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),
+            variable("QYARD_GPUS", list(|gpu| gpu.uuid.clone())),
+        ]);
+    }
+    variables
+}
+
+fn process_limits(limits: &Limits) -> Vec<(Resource, Rlimit)> {
+    let each = limits.iter().filter_map(|(limit, value)| {
+        let resource = match limit {
+            Limit::CpuTime | Limit::Processes => return None,
+            Limit::ProcessCpuTime => Resource::Cpu,
+            Limit::FileSize => Resource::Fsize,
+            Limit::Core => Resource::Core,
+            Limit::Data => Resource::Data,
+            Limit::Stack => Resource::Stack,
+            Limit::AddressSpace => Resource::As,
+            Limit::OpenFiles => Resource::Nofile,
+        };
+        // At the hard limit the kernel sends KILL, which would not tell why.
+        let maximum = value + u64::from(resource == Resource::Cpu);
+        Some((resource, Rlimit { current: Some(*value), maximum: Some(maximum) }))
+    });
+    each.collect()
+}
+
+fn cpu_set(cores: &[u32]) -> Option<CpuSet> {
+    let mut set = CpuSet::new();
+    cores.iter().for_each(|core| set.set(*core as usize));
+    (!cores.is_empty()).then_some(set)
+}
+
 impl Batch {
     pub(super) fn new(grant: Grant, home: &Home, shepherd: ShepherdId, host: &str) -> Self {
         let (launch, spec) = (&grant.launch, &grant.launch.spec);
@@ -41,17 +93,19 @@ impl Batch {
             arguments.insert(at, c_string(script_path.as_os_str().as_bytes()));
         }
 
-        let mut environment: Vec<_> = launch.environment.entries().map(c_string).collect();
-        environment.extend([
-            variable("QYARD_JOB_ID", grant.first.job.to_string()),
-            variable("QYARD_JOB_NAME", &*spec.name),
-            variable("QYARD_ATTEMPT", grant.first.attempt.to_string()),
-            variable("QYARD_CPUS", grant.cpus.to_string()),
-            variable("QYARD_QUEUE", &launch.queue),
-            variable("QYARD_HOST", host),
-        ]);
+        let mut environment = own_variables(&grant, host);
         environment
             .extend(launch.script.as_ref().map(|_| variable("QYARD_SCRIPT", script_path.as_os_str().as_bytes())));
+        let replaced = [
+            (!grant.allocation.gpus.is_empty(), &["CUDA_VISIBLE_DEVICES=", "CUDA_DEVICE_ORDER="][..]),
+            (spec.scratch, &["TMPDIR="]),
+        ];
+        let replaced: Vec<_> = replaced.iter().filter(|(is_set, _)| *is_set).flat_map(|(_, names)| *names).collect();
+        let inherited = launch
+            .environment
+            .entries()
+            .filter(|entry| !replaced.iter().any(|name| entry.starts_with(name.as_bytes())));
+        environment.extend(inherited.map(c_string));
 
         let name = arguments[0].as_bytes();
         let candidates = if name.contains(&b'/') {
@@ -67,8 +121,16 @@ impl Batch {
             Some(Input::Pipe(path)) => Source::Pipe(c_string(&**path)),
             Some(Input::Terminal(path)) => Source::Terminal(c_string(&**path)),
         };
-        let program =
-            Program { candidates, arguments, environment, folder: c_string(&*spec.folder), umask: spec.umask, source };
+        let program = Program {
+            candidates,
+            arguments,
+            environment,
+            folder: c_string(&*spec.folder),
+            umask: spec.umask,
+            source,
+            limits: process_limits(&spec.limits),
+            cores: cpu_set(&grant.allocation.cores),
+        };
         Self { grant, program: Rc::new(program), script_path, taken: 0 }
     }
 
@@ -80,7 +142,12 @@ impl Batch {
         self.grant.time_limit
     }
 
-    pub(super) fn take(&mut self, spool: &mut Spool, not_for_child: Vec<RawFd>) -> io::Result<(AttemptId, Plan)> {
+    pub(super) fn take(
+        &mut self,
+        spool: &mut Spool,
+        mark: Mark,
+        not_for_child: Vec<RawFd>,
+    ) -> io::Result<(AttemptId, Plan, Meter)> {
         let launch = &self.grant.launch;
         let id = AttemptId { position: self.grant.first.position + self.taken, ..self.grant.first };
         if let Some(script) = launch.script.as_ref().filter(|_| self.taken == 0 || !self.script_path.exists()) {
@@ -101,8 +168,18 @@ impl Batch {
             (_, sink) => sink,
         };
         self.taken += 1;
-        let more_environment = task_variables.into_iter().flatten().collect();
-        Ok((id, Plan { not_for_child, program: self.program.clone(), more_environment, stdout, stderr }))
+        let scratch = launch.spec.scratch.then(|| scratch::path(self.grant.scratch_root.as_path(), mark, id));
+        let meter = Meter::new(&self.grant, mark, scratch.clone());
+        let scratch = scratch.map(|folder| c_string(folder.as_os_str().as_bytes()));
+        let scratch_variables =
+            scratch.iter().flat_map(|folder| ["TMPDIR", "QYARD_SCRATCH"].map(|name| variable(name, folder.as_bytes())));
+        let more_environment = task_variables.into_iter().flatten().chain(scratch_variables).collect();
+        let cgroups = meter.confinement.entrances();
+        Ok((
+            id,
+            Plan { not_for_child, cgroups, scratch, program: self.program.clone(), more_environment, stdout, stderr },
+            meter,
+        ))
     }
 
     fn sink(&self, id: AttemptId, index: Option<u32>, stream: Stream, spool: &mut Spool) -> io::Result<Sink> {

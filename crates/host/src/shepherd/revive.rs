@@ -19,8 +19,8 @@ use crate::{Home, background};
 
 pub(super) const REQUEST: Signal = Signal::SIGUSR1;
 
-/// Says whether this process is in a job of `home`, whose shepherd has now been asked.
-pub(crate) fn ask_to_start_daemon(home: &Home) -> io::Result<bool> {
+/// The shepherd of `home` that is the process or one of its ancestors.
+pub(crate) fn shepherd_above(process: Option<Pid>, home: &Home) -> Option<Pid> {
     let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
     let is_our_shepherd = |pid: &Pid| {
         let command_line = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
@@ -29,9 +29,12 @@ pub(crate) fn ask_to_start_daemon(home: &Home) -> io::Result<bool> {
         argument == super::ARGUMENT.as_bytes()
             && identity(Path::new(std::ffi::OsStr::from_bytes(root))) == identity(home.root())
     };
-    let Some(shepherd) = std::iter::successors(getppid(), |pid| tree::stat(*pid)?.parent).find(is_our_shepherd) else {
-        return Ok(false);
-    };
+    std::iter::successors(process, |pid| tree::stat(*pid)?.parent).find(is_our_shepherd)
+}
+
+/// Says whether this process is in a job of `home`, whose shepherd has now been asked.
+pub(crate) fn ask_to_start_daemon(home: &Home) -> io::Result<bool> {
+    let Some(shepherd) = shepherd_above(getppid(), home) else { return Ok(false) };
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(shepherd.as_raw_pid()), REQUEST)?;
     Ok(true)
 }
@@ -47,10 +50,14 @@ pub(super) fn start_daemon(home: &Home) {
         folder: c"/".into(),
         umask: 0o077,
         source: Source::Inherited,
+        limits: Vec::new(),
+        cores: None,
     };
     let more_environment = vec![variable("QYARD_HOME", home.root().as_os_str().as_bytes())];
     let plan = Plan {
         not_for_child: Vec::new(),
+        cgroups: Vec::new(),
+        scratch: None,
         program: Rc::new(program),
         more_environment,
         stdout: Sink::Inherited,

@@ -1,3 +1,4 @@
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::ledger::Payload;
 use crate::spec::check_word;
 use crate::{
-    Bytes, Condition, Environment, Indices, Input, OutputPattern, Refusal, Settings, Spec, State, Stream, Target, Time,
-    limits, printable,
+    Bytes, Condition, Demand, Environment, Indices, Input, Limit, Limits, OutputPattern, Refusal, Settings, Spec,
+    State, Stream, Target, Time, WHOLE_GPU, Warning, check_label, limits, printable,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,6 +40,17 @@ pub struct JobOptions {
     pub name: Option<Bytes>,
     pub priority: Option<i32>,
     pub cpus: Option<u32>,
+    /// 0 for none.
+    pub memory_bytes: Option<u64>,
+    pub gpus: Option<f64>,
+    pub gpu_model: Option<String>,
+    /// These and the limits are added to the job's. A count of 0 removes a resource.
+    pub resources: BTreeMap<String, u32>,
+    pub classes: BTreeSet<String>,
+    pub limits: Limits,
+    pub pin: bool,
+    pub scratch: bool,
+    pub warning: Option<Warning>,
     /// 0 for no limit.
     pub time_limit_seconds: Option<f64>,
     pub start_at: Option<Time>,
@@ -61,27 +73,64 @@ pub struct After {
 }
 
 impl JobOptions {
-    pub fn settings(&self, base: Settings) -> Result<Settings, Refusal> {
+    pub fn settings(&self, base: &Settings) -> Result<Settings, Refusal> {
         let time_limit = match self.time_limit_seconds.map(Duration::try_from_secs_f64) {
             None => base.time_limit,
             Some(Ok(Duration::ZERO)) => None,
             Some(Ok(limit)) if limit <= limits::DURATION => Some(limit),
             Some(_) => return Err(Refusal::invalid("a time limit lies between 0 and 100 years")),
         };
-        if self.cpus == Some(0) {
-            return Err(Refusal::invalid("a job needs at least 1 CPU"));
-        }
+
         if self.retries > Some(limits::RETRIES) {
             return Err(Refusal::invalid(format!("retries are over the limit of {}", limits::RETRIES)));
         }
         Ok(Settings {
             priority: self.priority.unwrap_or(base.priority),
-            cpus: self.cpus.unwrap_or(base.cpus),
+            demand: self.demand(&base.demand)?,
             time_limit,
             start_at: self.start_at.or(base.start_at),
             retries: self.retries.unwrap_or(base.retries),
             at_once: self.at_once.or(base.at_once).filter(|at_once| *at_once > 0),
         })
+    }
+
+    fn demand(&self, base: &Demand) -> Result<Demand, Refusal> {
+        let mut extras = base.extras().clone();
+        extras.memory_bytes = self.memory_bytes.unwrap_or(extras.memory_bytes);
+        extras.pin |= self.pin;
+        extras.classes.extend(self.classes.iter().cloned());
+        extras.resources.extend(self.resources.clone());
+        extras.resources.retain(|_, count| *count > 0);
+        if let Some(gpus) = self.gpus {
+            let is_sound =
+                (0.001..1.0).contains(&gpus) || ((0.0..1e6).contains(&gpus) && gpus == f64::from(gpus as u32));
+            is_sound
+                .then_some(())
+                .ok_or_else(|| Refusal::invalid("GPUs are a whole number, or a fraction of one such as 0.5"))?;
+            // Rounded down, so that three times 0.3333 fit.
+            extras.gpu_thousandths = (gpus * f64::from(WHOLE_GPU) + 1e-6) as u32;
+            extras.gpu_model = self.gpu_model.clone().filter(|_| gpus > 0.0);
+        } else if self.gpu_model.is_some() {
+            return Err(Refusal::invalid("a GPU model needs a number of GPUs"));
+        }
+        if extras.resources.len() + extras.classes.len() > limits::LABELS {
+            return Err(Refusal::invalid(format!("resources and classes are over the limit of {}", limits::LABELS)));
+        }
+        extras
+            .resources
+            .keys()
+            .chain(&extras.classes)
+            .chain(&extras.gpu_model)
+            .try_for_each(|name| check_label(name).map(drop))?;
+        if (1..1 << 20).contains(&extras.memory_bytes) || self.cpus == Some(0) {
+            return Err(Refusal::invalid("a job needs at least 1 CPU, and at least 1 MiB if its memory is limited"));
+        }
+        Ok(Demand::new(self.cpus.unwrap_or(base.cpus), extras))
+    }
+
+    pub fn changes_demand(&self) -> bool {
+        let counts = self.cpus.is_some() || self.memory_bytes.is_some() || self.gpus.is_some();
+        counts || self.pin || !self.resources.is_empty() || !self.classes.is_empty()
     }
 
     /// Whether these options change where output is looked for.
@@ -91,7 +140,8 @@ impl JobOptions {
 
     /// Whether these options touch what only a task that has yet to start can take up.
     pub fn affects_launch(&self) -> bool {
-        let terms = self.cpus.is_some() || self.start_at.is_some() || self.after.is_some();
+        let confines = !self.limits.is_empty() || self.scratch || self.warning.is_some();
+        let terms = self.changes_demand() || confines || self.start_at.is_some() || self.after.is_some();
         self.moves_files() || terms || !self.environment.is_empty()
     }
 }
@@ -110,7 +160,7 @@ const SUMMARY_CHARS: usize = 80;
 impl Submission {
     /// Checks all that can be checked without the daemon's state.
     pub fn into_payload(self) -> Result<(Payload, Settings), Refusal> {
-        let settings = self.options.settings(Settings::default())?;
+        let settings = self.options.settings(&Settings::default())?;
         let environment = Environment::new(&self.options.environment)?;
         limits::check_size("the key", self.key.as_ref().map_or(0, String::len), limits::KEY_BYTES)?;
         limits::check_size("the script", self.script.as_ref().map_or(0, |s| s.len()), limits::SCRIPT_BYTES)?;
@@ -139,8 +189,17 @@ impl Submission {
             error: self.options.error,
             array,
             has_lines: self.lines.is_some(),
+            limits: self.options.limits,
+            warning: self.options.warning,
+            scratch: self.options.scratch,
         };
         spec.check()?;
+        let has_limit = settings.time_limit.is_some()
+            || settings.demand.extras().memory_bytes > 0
+            || spec.limits.contains_key(&Limit::CpuTime);
+        if spec.warning.is_some() && !has_limit {
+            return Err(Refusal::invalid("a warning needs a limit on time, CPU time or memory to warn of"));
+        }
         let mut summary = self.summary.map_or_else(|| spec.command_line(), |text| printable(&text).into_owned());
         if let Some((cut, _)) = summary.char_indices().nth(SUMMARY_CHARS) {
             summary.replace_range(cut.., "...");

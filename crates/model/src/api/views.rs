@@ -1,9 +1,12 @@
 use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr};
 
-use crate::{Bytes, Condition, Indices, JobId, Reason, Refusal, State, Tally, Target, Time};
+use crate::{
+    Bytes, Capacity, Cgroups, Condition, Gpu, Indices, JobId, Limits, Reason, Refusal, State, Tally, Target, Time,
+};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Submitted {
@@ -48,6 +51,15 @@ pub struct JobDetail<'a> {
     pub folder: Bytes,
     pub array: Option<Indices>,
     pub at_once: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub gpus: f64,
+    pub gpu_model: Option<String>,
+    /// Those that its running tasks have.
+    pub assigned_gpus: Vec<Gpu>,
+    pub resources: BTreeMap<String, u32>,
+    pub classes: BTreeSet<String>,
+    pub pin: bool,
+    pub limits: Limits,
     pub line: Option<Bytes>,
     pub time_limit_seconds: Option<f64>,
     pub start_at: Option<Time>,
@@ -159,8 +171,52 @@ pub struct Status {
     pub started_at: Time,
     pub cpus: u32,
     pub cpus_in_use: u32,
+    pub capacity: Capacity,
+    pub free: Free,
+    pub cgroups: Cgroups,
+    /// Whether the GPUs are known to NVML, which tells what else is using them.
+    pub has_nvml: bool,
     pub unfinished_jobs: u64,
     pub keep_seconds: u64,
     /// Why the daemon takes or starts no jobs just now.
     pub trouble: Option<String>,
+}
+
+/// What is not booked, beside CPUs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Free {
+    pub memory_bytes: u64,
+    pub gpus: f64,
+    pub resources: BTreeMap<String, u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Why {
+    pub id: JobId,
+    pub state: State,
+    /// `None` if it waits for nothing.
+    pub blocker: Option<Blocker>,
+    pub message: String,
+    /// Among the jobs that wait only for resources, from 1.
+    pub position: Option<u64>,
+    /// The latest that it starts if nothing more urgent comes, where time limits tell.
+    pub expected_start: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Blocker {
+    Hold,
+    Dependency,
+    StartTime,
+    TooLarge,
+    Host,
+    AtOnce,
+    Cpus,
+    Memory,
+    Gpus,
+    Resource,
+    /// It would delay a job that is ahead of it.
+    Reservation,
+    Turn,
 }

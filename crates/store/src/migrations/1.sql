@@ -14,6 +14,8 @@ CREATE TABLE jobs (
     queue INTEGER NOT NULL,
     priority INTEGER NOT NULL,
     cpus INTEGER NOT NULL,
+    -- JSON: memory, GPUs and whatever else it books.
+    extras TEXT,
     time_limit_micros INTEGER,
     start_at INTEGER,
     retries INTEGER NOT NULL,
@@ -76,10 +78,15 @@ CREATE TABLE spans (
     failures INTEGER NOT NULL,
     place TEXT NOT NULL,
     shepherd INTEGER,
-    cpus INTEGER,
     since INTEGER,
     PRIMARY KEY (job, last)
 ) STRICT, WITHOUT ROWID;
+
+-- What each shepherd books whenever it holds a task, as JSON.
+CREATE TABLE bookings (
+    shepherd INTEGER PRIMARY KEY,
+    allocation TEXT NOT NULL
+) STRICT;
 
 -- Finished attempts.
 CREATE TABLE endings (

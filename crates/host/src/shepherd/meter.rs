@@ -1,0 +1,116 @@
+//! Measuring what an attempt's processes use together, and holding that against its limits.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use qyard_model::shepherd::Grant;
+use qyard_model::{Exit, Limit, Reason, Run, Warning};
+
+use crate::cgroup::Confinement;
+use crate::process::tree;
+use crate::{Mark, scratch};
+
+const SAMPLE_EVERY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
+
+pub(super) struct Meter {
+    pub(super) confinement: Confinement,
+    pub(super) warning: Option<Warning>,
+    pub(super) next_sample: Instant,
+    scratch: Option<PathBuf>,
+    memory_bytes: Option<i64>,
+    cpu_micros: Option<i64>,
+    processes: Option<u64>,
+    /// The signals by which the kernel enforces the limits that are set on each process.
+    telltales: Vec<(i32, Reason)>,
+}
+
+#[derive(Default)]
+pub(super) struct Reading {
+    pub(super) breach: Option<Reason>,
+    pub(super) is_near_limit: bool,
+}
+
+impl Meter {
+    pub(super) fn new(grant: &Grant, mark: Mark, scratch: Option<PathBuf>) -> Self {
+        let spec = &grant.launch.spec;
+        let memory = Some(grant.allocation.demand.extras().memory_bytes).filter(|bytes| *bytes > 0);
+        let processes = spec.limits.get(&Limit::Processes).copied();
+        let confinement = Confinement::new(&grant.cgroups, mark, memory, processes).unwrap_or_else(|error| {
+            let _ = writeln!(
+                std::io::stderr(),
+                "qyard: the limits of job {} are enforced by sampling: {error}",
+                grant.first.job
+            );
+            Confinement::none(mark)
+        });
+        let telltales = [
+            (Limit::ProcessCpuTime, libc::SIGXCPU, Reason::CpuLimit),
+            (Limit::FileSize, libc::SIGXFSZ, Reason::FileSizeLimit),
+        ];
+        Self {
+            confinement,
+            warning: spec.warning,
+            next_sample: Instant::now() + SAMPLE_EVERY.0,
+            scratch,
+            memory_bytes: memory.map(|bytes| bytes as i64),
+            cpu_micros: spec.limits.get(&Limit::CpuTime).map(|seconds| *seconds as i64 * 1_000_000),
+            processes,
+            telltales: telltales
+                .into_iter()
+                .filter(|(limit, ..)| spec.limits.contains_key(limit))
+                .map(|(_, signal, reason)| (signal, reason))
+                .collect(),
+        }
+    }
+
+    /// `run` has what the processes that are gone have used.
+    pub(super) fn sample(&mut self, age: Duration, run: &mut Run) -> Reading {
+        let (began, processes) = (Instant::now(), tree::descendants());
+        // The kernel knows the peak of each process, but not that of their sum.
+        let memory = tree::memory_above(&processes, run.peak_memory_bytes).unwrap_or(0);
+        run.peak_memory_bytes = run.peak_memory_bytes.max(memory);
+        let cpu = run.cpu_micros + processes.iter().map(|stat| stat.cpu_micros).sum::<i64>();
+        let threads: u64 = processes.iter().map(|stat| stat.threads).sum();
+
+        let is_limited = self.memory_bytes.is_some() || self.cpu_micros.is_some() || self.processes.is_some();
+        let (pause, cost_share) =
+            if is_limited { (SAMPLE_EVERY.0, 50) } else { ((age / 2).clamp(SAMPLE_EVERY.0, SAMPLE_EVERY.1), 200) };
+        self.next_sample = began + pause.max(began.elapsed() * cost_share);
+
+        let sampled = [
+            (
+                Reason::MemoryLimit,
+                self.memory_bytes.is_some_and(|most| memory > most) && self.confinement.memory_group().is_none(),
+            ),
+            (Reason::ProcessLimit, self.processes.is_some_and(|most| threads > most)),
+            (Reason::CpuLimit, self.cpu_micros.is_some_and(|most| cpu >= most)),
+        ];
+        let lead = self.warning.map_or(0, |warning| i64::from(warning.seconds_before) * 1_000_000);
+        let warn_from = |most: i64| if lead < most { most - lead } else { most / 2 };
+        Reading {
+            breach: self.enforced(run).or(sampled.into_iter().find(|(_, is_over)| *is_over).map(|(reason, _)| reason)),
+            is_near_limit: self.memory_bytes.is_some_and(|most| memory > most / 10 * 9)
+                || self.cpu_micros.is_some_and(|most| cpu >= warn_from(most)),
+        }
+    }
+
+    fn enforced(&self, run: &mut Run) -> Option<Reason> {
+        let (reason, peak_memory_bytes) = self.confinement.breach()?;
+        run.peak_memory_bytes = run.peak_memory_bytes.max(peak_memory_bytes);
+        Some(reason)
+    }
+
+    /// The limit by which the kernel ended an attempt. A shell passes a signal on as 128 plus its number.
+    pub(super) fn cause_of(&self, exit: Option<Exit>, run: &mut Run) -> Option<Reason> {
+        let tells =
+            |signal: i32| [Exit::Signal(signal as u8), Exit::Code(128 + signal as u8)].map(Some).contains(&exit);
+        self.enforced(run).or(self.telltales.iter().find(|(signal, _)| tells(*signal)).map(|(_, reason)| *reason))
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.scratch.iter().for_each(|folder| scratch::remove(folder));
+    }
+}
