@@ -20,6 +20,8 @@ pub(crate) const ARGUMENTS: [&str; 2] = ["serve", "--background"];
 
 /// How long a daemon that is stopping, or starting, is waited for.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// A daemon that was just killed still has its lock, and its socket still takes connections.
+const DYING_TAKES: Duration = Duration::from_secs(1);
 const RETRY_EVERY: Duration = Duration::from_millis(5);
 
 /// `None` if no daemon runs. Nothing is ever sent to a socket that another user serves.
@@ -99,9 +101,10 @@ pub struct DaemonLock(#[expect(dead_code, reason = "it is held, not read")] File
 
 /// `None` if another daemon runs. One that is on its way out is waited for.
 pub fn lock_daemon(home: &Home) -> io::Result<Option<DaemonLock>> {
-    let file = open_lock(&home.daemon_lock())?;
+    let (file, began) = (open_lock(&home.daemon_lock())?, Instant::now());
     let is_ours = patiently(|| match file.try_lock() {
         Ok(()) => Ok(Some(true)),
+        Err(std::fs::TryLockError::WouldBlock) if began.elapsed() < DYING_TAKES => Ok(None),
         Err(std::fs::TryLockError::WouldBlock) => Ok(connect(home)?.map(|_| false)),
         Err(std::fs::TryLockError::Error(error)) => Err(error),
     })?;
