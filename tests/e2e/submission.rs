@@ -171,3 +171,18 @@ fn the_api_refuses_what_it_does_not_understand() {
         assert!(answer.starts_with("HTTP/1.1 400") && answer.contains(words), "{answer}");
     }
 }
+
+/// Counted in bytes written and not in time, which `bench/` measures.
+#[test]
+fn a_submission_costs_the_same_however_long_the_queue_is() {
+    let yard = Yard::with_cpus(0);
+    let written =
+        || yard.ok(&format!("awk '/wchar/ {{ print $2 }}' /proc/{}/io", yard.daemon_pid())).parse::<u64>().unwrap();
+    let cost_of = |jobs| {
+        let before = written();
+        (0..jobs).for_each(|_| drop(answer(post(&yard, r#"{"command": ["true"], "options": {"folder": "/"}}"#))));
+        written() - before
+    };
+    let (first, _, later) = (cost_of(200), cost_of(2000), cost_of(200));
+    assert!(later < first * 3 / 2, "{first} bytes, and then {later}");
+}

@@ -1,0 +1,80 @@
+//! A job's reason, as a sentence.
+
+use qyard_model::api::DependencyView;
+use qyard_model::ledger::Ending;
+use qyard_model::units::{format_duration, format_size};
+use qyard_model::{Input, Limit, Reason, StartFailure, StartStep, Stream};
+
+use super::Subject;
+
+impl Subject {
+    pub(super) fn explain(&self, reason: Reason, ending: Option<&Ending>, after: &[DependencyView]) -> Option<String> {
+        let unmet = || {
+            let mut ids: Vec<_> =
+                after.iter().filter(|after| !after.met).take(6).map(|after| after.id.to_string()).collect();
+            ids.get_mut(5).into_iter().for_each(|sixth| *sixth = "and more".into());
+            ids.join(", ")
+        };
+        let run = ending.and_then(|ending| ending.run).unwrap_or_default();
+        let limit =
+            |limit: Limit| self.spec.limits.get(&limit).map(|value| format!("{limit}={}", limit.format(*value)));
+        Some(match reason {
+            Reason::Dependency => format!("waits for job {}", unmet()),
+            Reason::StartTime => "waits for its start time".into(),
+            Reason::TooLarge => format!("asks for more than this host now has; `qyard why {}` says what", self.job.id),
+            Reason::MemoryLimit => {
+                let most = format_size(self.job.settings.demand.extras().memory_bytes);
+                format!(
+                    "needed more than its {most} of memory; it had reached {}",
+                    format_size(run.peak_memory_bytes.unsigned_abs())
+                )
+            }
+            Reason::CpuLimit => {
+                let limits: Vec<_> = [Limit::CpuTime, Limit::ProcessCpuTime].into_iter().filter_map(limit).collect();
+                let used = format_duration(std::time::Duration::from_micros(run.cpu_micros.unsigned_abs()));
+                format!("ran past its limit {}, having used {used}", limits.join(" or "))
+            }
+            Reason::ProcessLimit => {
+                format!("wanted more processes and threads than its limit {}", limit(Limit::Processes)?)
+            }
+            Reason::FileSizeLimit => format!("wrote a file past its limit {}", limit(Limit::FileSize)?),
+            Reason::TimeLimit => {
+                format!("ran past its time limit of {}", format_duration(self.job.settings.time_limit?))
+            }
+            Reason::Cancelled => return None,
+            Reason::DependencyFailed => {
+                format!("never ran, as job {} did not end as it requires", unmet())
+            }
+            Reason::StartFailed => {
+                ending.and_then(|ending| Some(self.cause(ending.tasks.first, ending.run?.start_failure?)))?
+            }
+            Reason::HostLost => "the machine restarted while it was running or about to start".into(),
+            Reason::ShepherdLost => {
+                "the process that supervised it was killed, and its own processes were then ended".into()
+            }
+            Reason::Damaged => "its record in the store is damaged; submit it again".into(),
+        })
+    }
+
+    fn cause(&self, position: u32, StartFailure { step, errno }: StartFailure) -> String {
+        let program = self.spec.command.first().cloned().unwrap_or_default();
+        let file = |stream| self.named_file(position, stream).unwrap_or_else(|| "its output".into());
+        let what = match (step, &self.spec.input) {
+            (StartStep::Process, _) => "cannot set up its process".into(),
+            (StartStep::Limits, _) => "cannot set its limits, which cannot be above the daemon's own".into(),
+            (StartStep::Scratch, _) => "cannot make its scratch folder".into(),
+            (StartStep::Folder, _) => format!("cannot enter the folder {}", self.spec.folder),
+            (StartStep::Input, Some(Input::Terminal(_))) => {
+                "cannot open the terminal of the `qyard run` that submitted it".into()
+            }
+            (StartStep::Input, _) => "cannot read the input of the `qyard run` that submitted it".into(),
+            (StartStep::Output, _) => format!("cannot write {}", file(Stream::Stdout)),
+            (StartStep::Error, _) => format!("cannot write {}", file(Stream::Stderr)),
+            (StartStep::Program, _) => format!("cannot run {program}"),
+            (StartStep::Interpreter, _) => {
+                format!("cannot run the interpreter or loader that {program} names")
+            }
+        };
+        format!("{what}: {}", std::io::Error::from_raw_os_error(errno))
+    }
+}
