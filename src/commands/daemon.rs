@@ -29,7 +29,7 @@ pub(crate) struct ServeArgs {
     memory: Option<u64>,
     /// The GPUs to share out, by index: 0,1 or 0:a100,1:t4 or none; by default all that NVML finds
     #[arg(long, value_name = "LIST", value_parser = gpu_list)]
-    gpus: Option<GpuList>,
+    gpu_list: Option<GpuList>,
     /// Something countable that jobs can book, such as licences; may be repeated
     #[arg(long, value_name = "NAME=N", value_parser = named_count)]
     resource: Vec<(String, u32)>,
@@ -82,7 +82,7 @@ pub(crate) fn serve(args: ServeArgs) -> Result<ExitStatus> {
         name: args.name,
         cpus: args.cpus,
         memory_bytes: args.memory,
-        gpus: args.gpus.map(|list| list.0),
+        gpus: args.gpu_list.map(|list| list.0),
         resources: args.resource.into_iter().collect(),
         classes: args.class.into_iter().collect(),
         scratch: scratch.map(Into::into),

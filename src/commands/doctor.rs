@@ -68,7 +68,7 @@ fn examine(status: &Status) -> Vec<Finding> {
         capacity.gpus.iter().map(|gpu| finding("gpu", &format!("{}: {} ({})", gpu.index, gpu.model, gpu.uuid), None)),
     );
     findings.push(match (capacity.gpus.is_empty(), status.has_nvml) {
-        (true, _) => finding("gpus", "none", Some("without NVIDIA's driver, declare them: qyard serve --gpus 0,1")),
+        (true, _) => finding("gpus", "none", Some("without NVIDIA's driver, declare them: qyard serve --gpu-list 0,1")),
         (false, true) => finding(
             "gpus",
             "assigned by CUDA_VISIBLE_DEVICES, not fenced; cards in use from outside are passed over",

@@ -97,6 +97,10 @@ fn describe(job: &JobDetail) -> String {
         "limits",
         listed(job.limits.iter().map(|(limit, value)| format!("{limit}={}", limit.format(*value))).collect())
     );
+    let warning =
+        job.warning.map(|warning| (qyard_host::signal_name(warning.signal), duration(warning.seconds_before.into())));
+    optional!("warning", warning.map(|(signal, lead)| format!("{signal}, {lead} before")));
+    optional!("scratch", job.scratch.then_some("its own TMPDIR"));
     optional!("time limit", job.time_limit_seconds.map(duration));
     optional!("start at", job.start_at.map(terminal::local_time));
     optional!("retries", Some(job.retries).filter(|retries| *retries > 0));

@@ -18,9 +18,13 @@ fn a_short_job_passes_a_wide_one_that_it_cannot_delay() {
         [&why["expected_start"], &started].map(|at| at.as_str().unwrap().parse::<jiff::Timestamp>().unwrap());
     assert_eq!((expected.duration_since(started).as_secs(), &why["position"]), (3600, &json!(1)));
     let told = yard.ok("qyard why 2; qyard why 4");
-    for words in
-        ["needs 2 CPUs, with 1 free", "once job 1 ends", "kept for job 2", "--time under 59m", "number 3 in line"]
-    {
+    for words in [
+        "needs 2 CPUs, with 1 free",
+        "after the end of job 1",
+        "kept for job 2",
+        "--time under 59m",
+        "number 3 in line",
+    ] {
         assert!(told.contains(words), "{told}");
     }
     yard.ok("touch gate; qyard wait --all");
@@ -61,4 +65,24 @@ fn why_names_what_is_not_about_resources_too() {
     yard.ok(&format!("qyard submit --hold true; qyard submit --after 1 true; qyard submit --at +1h true; qyard submit --array 1-2%1 {GATED}"));
     assert_eq!(["1", "2", "3", "4"].map(|id| blocker(&yard, id)), ["hold", "dependency", "start_time", "at_once"]);
     assert!(yard.ok("qyard why 2").contains("release job 1 first"));
+}
+
+#[test]
+fn gaps_are_filled_by_priority_whatever_else_is_held_up() {
+    let yard = Yard::new();
+    yard.serve("qyard serve --cpus 4 --resource licence=1");
+    yard.ok(&format!(
+        "qyard submit --cpus 3 --time 1h {GATED}; qyard submit -p 9 --cpus 4 true; qyard submit -p 8 true"
+    ));
+    yard.ok("qyard submit --hold -p 1 --time 1m -c 'printf low >> order'");
+    yard.ok("qyard submit --hold -p 5 --time 1m --resource licence=1 -c 'printf high >> order'");
+    yard.ok("qyard release 4 5; qyard wait 4 5");
+    assert_eq!(yard.read("order"), "highlow");
+}
+
+#[test]
+fn a_stream_of_short_tasks_does_not_starve_a_wide_job_with_the_same_command() {
+    let yard = Yard::with_cpus(2);
+    yard.ok(&format!("qyard submit --time 1h {GATED}; qyard submit --cpus 2 true"));
+    yard.ok("qyard submit --array 1-10000000%1 --time 1m true; qyard wait 3_50; touch gate; timeout 50 qyard wait 2");
 }

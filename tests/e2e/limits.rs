@@ -47,7 +47,7 @@ fn limits_on_each_process_are_set() {
         "4096 1048576 77 0 2097152"
     );
     yard.says("qyard run --limit file-size=1M --limit core=0 -c 'head -c 2M /dev/zero > big'", 153, "file-size=1 MiB");
-    yard.says("qyard run --limit open-files=4000000000 true", 1, "cannot set its limits");
+    yard.says("qyard run --limit open-files=4000000000 true", 1, "open-files cannot be above");
     yard.says("qyard run --limit stack=4 true", 2, "4M or 4G");
     yard.says("qyard run --limit height=4 true", 2, "open-files");
 }
@@ -73,7 +73,7 @@ fn a_warning_comes_before_the_limit() {
         yard.ok(&format!("qyard run --memory 400M --warn 10 {} || true", saves(&format!("{} & wait", hog(368))))),
         "saved"
     );
-    yard.says("qyard submit --warn USR1 true", 1, "needs a limit");
+    yard.says("qyard submit --warn USR1 true", 1, "needs --time");
 }
 
 #[test]
@@ -120,4 +120,19 @@ fn cgroups_are_made_beneath_our_own_and_removed() {
         yard.finish("last");
         assert!(process_state(job).is_none() && !std::path::Path::new(&group).exists());
     }
+}
+
+#[test]
+fn memory_is_counted_once_and_mapped_files_not_at_all() {
+    let yard = Yard::new();
+    yard.write("frugal.c", include_str!("frugal.c"));
+    yard.ok("cc -o frugal frugal.c; truncate -s 200M big; qyard run --memory 100M ./frugal big");
+}
+
+#[test]
+fn the_rest_of_a_script_does_not_run_after_a_step_was_killed_for_memory() {
+    let yard = Yard::new();
+    let step = "dd if=/dev/zero bs=200M count=1 2>/dev/null > >(sleep 1000)";
+    yard.says(&format!("qyard run --memory 100M -c '{step}; sleep 0.5; touch published'"), 137, "100 MiB of memory");
+    assert!(!yard.path("published").exists());
 }

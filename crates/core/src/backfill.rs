@@ -9,10 +9,12 @@ use qyard_model::ledger::{Job, Place};
 use qyard_model::{Allocation, Demand, JobId, Time};
 
 use crate::Core;
-use crate::pool::Pool;
+use crate::jobs::rank;
+use crate::pool::{Pool, Shortage};
+use crate::ready::Rank;
 
 pub(crate) struct Reservation {
-    pub(crate) job: JobId,
+    pub(crate) rank: Rank,
     demand: Demand,
     /// The latest that it starts, if time limits tell.
     pub(crate) at: Option<Time>,
@@ -20,6 +22,12 @@ pub(crate) struct Reservation {
     pub(crate) waits_for: Vec<JobId>,
     /// What is free when they have ended.
     then: Pool,
+}
+
+pub(crate) enum Denial<'a> {
+    Short(Shortage),
+    /// It fits, but would delay the job that has this.
+    Reserved(&'a Reservation),
 }
 
 struct Occupant<'a> {
@@ -34,7 +42,7 @@ impl Reservation {
         self.at.zip(end).is_some_and(|(at, end)| end <= at)
     }
 
-    pub(crate) fn allows(&self, allocation: &Allocation, end: Option<Time>) -> bool {
+    fn allows(&self, allocation: &Allocation, end: Option<Time>) -> bool {
         self.is_over_before(end) || {
             let mut then = self.then.clone();
             then.take(allocation);
@@ -54,18 +62,43 @@ pub(crate) fn latest_end(job: &Job, start: Time) -> Option<Time> {
 }
 
 impl Core {
+    /// What the job can have now without delaying those ahead of it.
+    pub(crate) fn admit_now(&self, now: Time, job: &Job) -> Result<Allocation, Denial<'_>> {
+        let (demand, end) = (&job.settings.demand, latest_end(job, now));
+        let objection = |allocation: &Allocation| {
+            self.reservations
+                .iter()
+                .take_while(|ahead| ahead.rank < rank(job))
+                .find(|ahead| !ahead.allows(allocation, end))
+        };
+        let best = self.lanes.free.place(demand).map_err(Denial::Short)?;
+        let Some(reservation) = objection(&best) else { return Ok(best) };
+        // The card that suits it best may be the very one that is waited for.
+        let (mut rest, mut tried) = (self.lanes.free.clone(), best);
+        while let Some(gpu) = tried.gpus.first() {
+            rest.barred_gpus.insert(gpu.uuid.clone());
+            let Ok(other) = rest.place(demand) else { break };
+            if objection(&other).is_none() {
+                return Ok(other);
+            }
+            tried = other;
+        }
+        Err(Denial::Reserved(reservation))
+    }
+
+    /// A job that fits already, and is held up by another's reservation, reserves from when that ends.
     /// `None` if no end of a job would let it start, as when work from outside holds its GPUs.
-    pub(crate) fn reserve(&self, now: Time, job: &Job) -> Option<Reservation> {
+    pub(crate) fn reserve(&self, now: Time, job: &Job, held_up_until: Option<Time>) -> Option<Reservation> {
         let mut occupants = self.occupants(now);
         let first_fit = |occupants: &mut dyn Iterator<Item = &Occupant>| {
-            let (mut then, mut waits_for, mut at) = (self.lanes.free.clone(), Vec::new(), None);
+            let (mut then, mut waits_for, mut at) = (self.lanes.free.clone(), Vec::new(), held_up_until);
             while then.place(&job.settings.demand).is_err() {
                 let occupant = occupants.next()?;
                 then.give(occupant.allocation);
                 waits_for.push(occupant.job);
                 at = occupant.until;
             }
-            Some(Reservation { job: job.id, demand: job.settings.demand.clone(), at, waits_for, then })
+            Some(Reservation { rank: rank(job), demand: job.settings.demand.clone(), at, waits_for, then })
         };
         occupants.sort_by_key(|occupant| occupant.until);
         first_fit(&mut occupants.iter().filter(|occupant| occupant.until.is_some())).or_else(|| {

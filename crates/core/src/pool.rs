@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use qyard_model::units::{counted, format_size};
-use qyard_model::{Allocation, Capacity, Demand, WHOLE_GPU};
+use qyard_model::{Allocation, Capacity, Demand, Extras, WHOLE_GPU};
 
 /// Counts go below zero when running jobs outlast a cut in capacity.
 #[derive(Clone)]
@@ -58,8 +58,11 @@ impl Pool {
         let extras = demand.extras();
         self.cpus += sign * i64::from(demand.cpus);
         self.memory_bytes = self.memory_bytes.saturating_add(sign * (extras.memory_bytes.min(1 << 60) as i64));
+        // A job whose record of its cards is lost may be on any of them.
         for (own, free) in self.capacity.gpus.iter().zip(&mut self.gpus) {
-            *free += sign * i64::from(extras.gpu_split().1) * i64::from(gpus.iter().any(|gpu| gpu.uuid == own.uuid));
+            *free += sign
+                * i64::from(extras.gpu_split().1)
+                * i64::from(gpus.is_empty() || gpus.iter().any(|gpu| gpu.is(own)));
         }
         for (name, count) in &extras.resources {
             self.resources.get_mut(name).into_iter().for_each(|free| *free += sign * i64::from(*count));
@@ -108,6 +111,16 @@ impl Pool {
         Ok(Allocation { demand: demand.clone(), gpus, cores })
     }
 
+    /// Whole cards, or for a share the largest that is left of one.
+    fn gpus_on_offer(&self, demand: &Demand) -> f64 {
+        let (extras, whole) = (demand.extras(), f64::from(WHOLE_GPU));
+        if extras.gpu_thousandths >= WHOLE_GPU {
+            return self.gpus_for(demand).len() as f64;
+        }
+        let any_share = Demand::new(1, Extras { gpu_thousandths: 1, ..extras.clone() });
+        self.gpus_for(&any_share).last().map_or(0.0, |number| self.gpus[*number] as f64 / whole)
+    }
+
     /// How much of what is short the demand wants, and how much this pool has.
     pub(crate) fn compare(&self, demand: &Demand, shortage: &Shortage) -> (String, String) {
         let (extras, has) = (demand.extras(), |count: i64| count.max(0).to_string());
@@ -119,7 +132,7 @@ impl Pool {
             Shortage::Gpus => {
                 let model = extras.gpu_model.as_ref().map(|model| format!(" of the model {model}")).unwrap_or_default();
                 let plural = if extras.gpu_thousandths == WHOLE_GPU { "" } else { "s" };
-                (format!("{} GPU{plural}{model}", extras.gpus()), self.gpus_for(demand).len().to_string())
+                (format!("{} GPU{plural}{model}", extras.gpus()), self.gpus_on_offer(demand).to_string())
             }
             Shortage::Memory => (
                 format!("{} of memory", format_size(extras.memory_bytes)),
@@ -153,12 +166,20 @@ impl Pool {
                 among("resources", self.resources.keys().map(String::as_str).collect(), "--resource NAME=N")
             }
             Shortage::Gpus if has == "0" => {
-                among("GPUs", capacity.gpus.iter().map(|gpu| gpu.model.as_str()).collect(), "--gpus 0,1")
+                among("GPUs", capacity.gpus.iter().map(|gpu| gpu.model.as_str()).collect(), "--gpu-list 0,1")
             }
-            Shortage::Gpus => format!("use --gpus {has} or fewer"),
+            Shortage::Gpus => {
+                let model = demand.extras().gpu_model.as_ref().map(|model| format!("{model}:")).unwrap_or_default();
+                format!("use --gpus {model}{has} or fewer")
+            }
             Shortage::Memory => format!("use --memory {}M or less", self.memory_bytes >> 20),
             Shortage::Cpus | Shortage::Cores => format!("use --cpus {has} or fewer"),
         };
-        Some(format!("asks for {wanted} and this host has {has}; {nearest}"))
+        let has = if has == "0" || has == "none" {
+            "which this host lacks".into()
+        } else {
+            format!("and this host has {has}")
+        };
+        Some(format!("asks for {wanted}, {has}; {nearest}"))
     }
 }

@@ -4,7 +4,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Bound::{self, Excluded, Unbounded};
 
 use qyard_model::{Demand, JobId};
 
@@ -41,8 +41,8 @@ impl Ready {
         self.heads.range((rank.map_or(Unbounded, Excluded), Unbounded)).next().copied()
     }
 
-    pub(crate) fn group(&self, demand: &Demand) -> impl Iterator<Item = Rank> {
-        self.groups.get(demand).into_iter().flatten().copied()
+    pub(crate) fn in_group_from(&self, demand: &Demand, from: Bound<Rank>) -> Option<Rank> {
+        self.groups.get(demand)?.range((from, Unbounded)).next().copied()
     }
 
     pub(crate) fn demands(&self) -> impl Iterator<Item = &Demand> {

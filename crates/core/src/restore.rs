@@ -46,7 +46,7 @@ impl Core {
             effects: Vec::new(),
         };
         core.lanes.skip_ids_up_to(last_shepherd);
-        let holders = snapshot.spans.iter().filter_map(|span| Some(span.place.shepherd()?));
+        let holders = snapshot.spans.iter().filter_map(|span| span.place.shepherd());
         holders.chain(journals.iter().copied()).for_each(|shepherd| core.lanes.adopt(shepherd));
 
         let stored: Vec<_> = snapshot.jobs.iter().map(|job| (job.id, job.state, job.reason)).collect();

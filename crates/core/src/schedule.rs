@@ -4,27 +4,33 @@
 //! allows. A lane that runs short work is also granted more of the same ahead, and gives it back
 //! as soon as that would keep anything else from its turn.
 
+use std::collections::BTreeSet;
+use std::ops::Bound::{Excluded, Included};
 use std::time::Duration;
 
 use qyard_model::ledger::{Change, Job, Place};
 use qyard_model::shepherd::{AttemptId, Order, WINDOW};
 use qyard_model::{Allocation, JobId, Settings, ShepherdId, Tasks, Time};
 
-use crate::backfill::latest_end;
+use crate::backfill::{Denial, latest_end};
 use crate::jobs::rank;
 use crate::lanes::{Lane, Pace};
 use crate::{Core, Effect};
 
 /// Blocked jobs of different demands that are protected from being passed. Those behind get their turn at it.
 const MOST_RESERVATIONS: usize = 16;
-/// Jobs of one demand that are tried for a gap.
-const BACKFILL_DEPTH: usize = 100;
+/// Jobs that one pass may turn down, which bounds its cost however many demands there are.
+const MOST_LOOKS: usize = 2000;
+/// Among the first so many of those, the later jobs of a group are tried for a gap too.
+const MOST_FOLLOWERS: usize = 100;
 /// One idle shepherd stays, so that the next job need not wait for one. Others go after this long.
 const SURPLUS_FOR: Duration = Duration::from_secs(1);
 
-/// Whether `a` is due before `b`. Jobs of one priority that run the same command are not told apart.
+/// Whether `a` is due before `b`. Jobs of one priority that run the same command on the same resources are not told apart.
 fn outranks(a: &Job, b: &Job) -> bool {
-    let is_same_work = a.fingerprint == b.fingerprint && a.settings.priority == b.settings.priority;
+    let is_same_work = a.fingerprint == b.fingerprint
+        && a.settings.demand == b.settings.demand
+        && a.settings.priority == b.settings.priority;
     !is_same_work && rank(a) < rank(b)
 }
 
@@ -63,37 +69,51 @@ impl Core {
             && self.lanes.free.place(&backlog.settings.demand).is_ok()
     }
 
-    /// Goes through the groups of ready jobs in order, for as long as a CPU is free.
+    /// Goes through the ready jobs in order, for as long as a CPU is free. Of a group that does
+    /// not fit it sees only the first.
     fn start_what_fits(&mut self, now: Time) {
         self.reservations.clear();
-        let mut passed = None;
-        while self.lanes.free.cpus > 0
-            && let Some(head) = self.ready.head_after(passed)
-        {
-            let job = &self.jobs[&head.1].job;
-            let mut backlogs = self.lanes.quick().into_iter().filter_map(|shepherd| self.backlog(shepherd));
-            if backlogs.any(|backlog| self.is_overdue(backlog, Some(job))) {
+        let (quick, mut passed, mut reserved) = (self.lanes.quick(), None, 0);
+        // Jobs of one group differ in their time limits, so a later one may pass where the first may not.
+        let mut followers = BTreeSet::new();
+        let mut looks_left = MOST_LOOKS;
+        while self.lanes.free.cpus > 0 && looks_left > 0 {
+            let head = self.ready.head_after(passed);
+            let Some(rank) = head.into_iter().chain(followers.first().copied()).min() else { return };
+            followers.remove(&rank);
+            let job = &self.jobs[&rank.1].job;
+            if quick
+                .iter()
+                .filter_map(|shepherd| self.backlog(*shepherd))
+                .any(|backlog| self.is_overdue(backlog, Some(job)))
+            {
                 return;
             }
-            let is_known_free = job.settings.demand.extras().gpu_thousandths == 0 || self.gpu_watch.is_fresh(now);
-            let allocation = self.lanes.free.place(&job.settings.demand).ok().filter(|_| is_known_free);
-            let delays_nobody = |job: &&Job| {
-                let allows =
-                    |allocation| self.reservations.iter().all(|ahead| ahead.allows(allocation, latest_end(job, now)));
-                allocation.as_ref().is_some_and(allows)
+            let demand = job.settings.demand.clone();
+            let is_known_free = demand.extras().gpu_thousandths == 0 || self.gpu_watch.is_fresh(now);
+            let held_up_until = match is_known_free.then(|| self.admit_now(now, job)) {
+                Some(Ok(allocation)) => {
+                    self.start(now, rank.1, allocation);
+                    followers.extend(self.ready.in_group_from(&demand, Included(rank)));
+                    continue;
+                }
+                Some(Err(Denial::Reserved(reservation))) => {
+                    followers.extend(
+                        self.ready
+                            .in_group_from(&demand, Excluded(rank))
+                            .filter(|_| looks_left > MOST_LOOKS - MOST_FOLLOWERS),
+                    );
+                    reservation.at
+                }
+                Some(Err(Denial::Short(_))) | None => None,
             };
-            // They differ in their time limits, so a later one of the group may pass where the first may not.
-            let depth = if allocation.is_some() { BACKFILL_DEPTH } else { 0 };
-            let group = self.ready.group(&job.settings.demand).take(depth).map(|(_, id)| &self.jobs[&id].job);
-            let chosen = group.into_iter().find(delays_nobody).map(|job| job.id);
-            if let Some((id, allocation)) = chosen.zip(allocation) {
-                self.start(now, id, allocation);
-                continue;
+            looks_left -= 1;
+            if head == Some(rank) {
+                passed = head;
+                reserved += 1;
+                let reservation = (reserved <= MOST_RESERVATIONS).then(|| self.reserve(now, job, held_up_until));
+                self.reservations.extend(reservation.flatten());
             }
-            if self.reservations.len() < MOST_RESERVATIONS {
-                self.reservations.extend(self.reserve(now, job));
-            }
-            passed = Some(head);
         }
     }
 

@@ -5,7 +5,7 @@ use qyard_model::ledger::Job;
 use qyard_model::{JobId, Reason, State, Time, WHOLE_GPU};
 
 use crate::Core;
-use crate::backfill::latest_end;
+use crate::backfill::Denial;
 use crate::jobs::rank;
 use crate::pool::Shortage;
 
@@ -75,29 +75,33 @@ impl Core {
 
     fn why_ready(&self, now: Time, job: &Job) -> (Blocker, String, Option<Time>) {
         let (demand, free) = (&job.settings.demand, &self.lanes.free);
-        let shortage = match free.place(demand) {
-            Err(shortage) => shortage,
-            Ok(allocation) => {
-                let end = latest_end(job, now);
-                let mut ahead = self.reservations.iter().filter(|reservation| reservation.job != job.id);
-                let Some(reservation) = ahead.find(|reservation| !reservation.allows(&allocation, end)) else {
-                    return (Blocker::Turn, "it fits, and is next once the jobs ahead of it have started".into(), None);
-                };
+        let shortage = match self.admit_now(now, job) {
+            Err(Denial::Short(shortage)) => shortage,
+            Ok(_) => {
+                return (Blocker::Turn, "it fits, and is next once the jobs ahead of it have started".into(), None);
+            }
+            Err(Denial::Reserved(reservation)) => {
                 let room = reservation.at.map(|at| at.since(now).as_secs()).filter(|seconds| *seconds > 1);
                 let hint = room
                     .map(|seconds| format!("; with --time under {} it could start now", format_duration(seconds)))
                     .unwrap_or_default();
                 return (
                     Blocker::Reservation,
-                    format!("what is free is kept for job {}, which is ahead of it{hint}", reservation.job),
+                    format!("what is free is kept for job {}, which is ahead of it{hint}", reservation.rank.1),
                     None,
                 );
             }
         };
         let (wanted, has) = free.compare(demand, &shortage);
-        let reservation = self.reserve(now, job);
+        let reservation = self.reserve(now, job, None);
         let holders = match &reservation {
-            Some(reservation) => format!("there is room once {} ends", name(reservation.waits_for.clone())),
+            Some(reservation) => {
+                let is_suspended = |job: &JobId| self.jobs[job].job.tally.suspended > 0;
+                let suspended: Vec<_> = reservation.waits_for.iter().copied().filter(is_suspended).collect();
+                let hint =
+                    if suspended.is_empty() { String::new() } else { format!(" (suspended: {})", name(suspended)) };
+                format!("there is room after the end of {}{hint}", name(reservation.waits_for.clone()))
+            }
             None => "work from outside the queue is using the GPUs that it could have".into(),
         };
         // With others ahead of it, the end of what runs now is not yet its turn.

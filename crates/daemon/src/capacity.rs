@@ -14,12 +14,9 @@ use crate::site::{ServeOptions, Site};
 /// A card that is asleep takes seconds to wake, and one that is broken never does.
 const PROBE_WITHIN: Duration = Duration::from_secs(15);
 
-/// The start of the id of a GPU that NVML does not know.
-const DECLARED: &str = "declared-";
-
 async fn survey_gpus(home: &Home) -> std::io::Result<gpu::Survey> {
     let output = tokio::process::Command::from(gpu::command(home)).kill_on_drop(true).output();
-    gpu::parse(tokio::time::timeout(PROBE_WITHIN, output).await??.stdout)
+    gpu::parse(tokio::time::timeout(PROBE_WITHIN, output).await??)
 }
 
 /// Also says whether NVML knows any of the GPUs.
@@ -47,8 +44,7 @@ pub(crate) async fn find(home: &Home, options: &ServeOptions) -> (Capacity, bool
     };
     let declare = |(index, model): &(u32, Option<String>)| {
         let known = found.iter().find(|gpu| gpu.index == *index).cloned();
-        let gpu =
-            known.unwrap_or_else(|| Gpu { uuid: format!("{DECLARED}{index}"), index: *index, model: "GPU".into() });
+        let gpu = known.unwrap_or_else(|| Gpu::declared(*index));
         Gpu { model: model.clone().unwrap_or(gpu.model), ..gpu }
     };
     let gpus: Vec<_> =
@@ -76,7 +72,7 @@ pub(crate) fn probe_gpus(site: Arc<Site>) {
                 .unwrap_or_default();
             // One that has another index now is not the card that a job would be told to use.
             let is_there = |own: &Gpu| survey.gpus.iter().any(|gpu| (&gpu.uuid, gpu.index) == (&own.uuid, own.index));
-            let missing = site.capacity.gpus.iter().filter(|gpu| !gpu.uuid.starts_with(DECLARED) && !is_there(gpu));
+            let missing = site.capacity.gpus.iter().filter(|gpu| !gpu.is_declared() && !is_there(gpu));
             barred = missing.map(|gpu| gpu.uuid.clone()).chain(survey.busy.iter().cloned()).collect();
         }
         site.tell(Input::GpusProbed(barred));

@@ -4,10 +4,11 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
 use qyard_model::{Bytes, Cgroups, Reason};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::Access;
 
 use crate::{Doing, Mark};
@@ -87,7 +88,25 @@ fn group_of(parent: &Bytes, mark: Mark) -> PathBuf {
 
 /// Removes a shepherd's groups, which have no processes by now.
 pub fn remove(cgroups: &Cgroups, mark: Mark) {
-    cgroups.memory.iter().chain(&cgroups.pids).for_each(|parent| _ = fs::remove_dir(group_of(parent, mark)));
+    cgroups.memory.iter().chain(&cgroups.pids).for_each(|parent| remove_tree(&group_of(parent, mark)));
+}
+
+/// A job may have made groups of its own, to a depth that a path can still name.
+fn remove_tree(group: &Path) {
+    if fs::remove_dir(group).is_err() {
+        let entries = fs::read_dir(group).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .for_each(|entry| remove_tree(&entry.path()));
+        let _ = fs::remove_dir(group);
+    }
+}
+
+fn oom_alarm(group: &Path) -> io::Result<OwnedFd> {
+    let (alarm, control) =
+        (eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?, File::open(group.join("memory.oom_control"))?);
+    fs::write(group.join("cgroup.event_control"), format!("{} {}", alarm.as_raw_fd(), control.as_raw_fd()))?;
+    Ok(alarm)
 }
 
 /// The groups of one attempt. They are removed when this is dropped.
@@ -96,6 +115,8 @@ pub(crate) struct Confinement {
     cgroups: Cgroups,
     mark: Mark,
     entrances: Vec<File>,
+    /// v1 kills one process of a group that is out of memory. This tells of it in time to kill the rest.
+    alarm: Option<OwnedFd>,
 }
 
 impl Confinement {
@@ -105,7 +126,7 @@ impl Confinement {
             memory: memory.and(cgroups.memory.clone()),
             pids: processes.and(cgroups.pids.clone()),
         };
-        let mut new = Self { cgroups, mark, entrances: Vec::new() };
+        let mut new = Self { cgroups, mark, entrances: Vec::new(), alarm: None };
         let mut groups: Vec<_> = new.memory_group().into_iter().chain(new.pids_group()).collect();
         groups.dedup();
         for group in groups {
@@ -124,6 +145,7 @@ impl Confinement {
             Some((group, bytes)) => {
                 set(&group, "memory.limit_in_bytes", bytes)?;
                 let _ = (set(&group, "memory.memsw.limit_in_bytes", bytes), set(&group, "memory.swappiness", 0));
+                new.alarm = oom_alarm(&group).ok();
             }
             None => {}
         }
@@ -133,7 +155,7 @@ impl Confinement {
     }
 
     pub(crate) fn none(mark: Mark) -> Self {
-        Self { cgroups: Cgroups::default(), mark, entrances: Vec::new() }
+        Self { cgroups: Cgroups::default(), mark, entrances: Vec::new(), alarm: None }
     }
 
     pub(crate) fn memory_group(&self) -> Option<PathBuf> {
@@ -144,29 +166,47 @@ impl Confinement {
         self.cgroups.pids.as_ref().map(|parent| group_of(parent, self.mark))
     }
 
+    pub(crate) fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        self.alarm.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Silences the alarm, and says whether it rang for this group's own limit and not one above it.
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        let has_rung = self.alarm.as_ref().is_some_and(|alarm| rustix::io::read(alarm, &mut [0; 8]).is_ok());
+        has_rung && self.peak_at_limit().is_some()
+    }
+
+    /// The group's peak memory, if it has come up to its limit. Kills and alarms also come of a
+    /// want of memory further up, which is not the job's doing.
+    pub(crate) fn peak_at_limit(&self) -> Option<i64> {
+        let files = if self.cgroups.is_v2 {
+            ["memory.peak", "memory.max"]
+        } else {
+            ["memory.max_usage_in_bytes", "memory.limit_in_bytes"]
+        };
+        let group = self.memory_group()?;
+        let [peak, limit] = files.map(|file| read(group.join(file)).trim().parse::<i64>().ok());
+        // v2 has a peak only since Linux 5.19.
+        peak.or(limit).filter(|peak| Some(*peak) >= limit.map(|limit| limit / 10 * 9))
+    }
+
     /// A process joins by writing 0 to each.
     pub(crate) fn entrances(&self) -> Vec<RawFd> {
         self.entrances.iter().map(File::as_raw_fd).collect()
     }
 
-    /// The limit that the kernel has had to enforce, with the group's peak memory if it was that one.
-    pub(crate) fn breach(&self) -> Option<(Reason, i64)> {
+    /// The limit that the kernel has had to enforce.
+    pub(crate) fn breach(&self) -> Option<Reason> {
         let has_counted = |file: PathBuf, key| {
             read(file).lines().any(|line| line.strip_prefix(key).is_some_and(|count: &str| count != "0"))
         };
-        let (events, peaks) = match self.cgroups.is_v2 {
-            true => ("memory.events", ["memory.peak", "memory.max"]),
-            false => ("memory.oom_control", ["memory.max_usage_in_bytes", "memory.limit_in_bytes"]),
-        };
-        if let Some(group) = self.memory_group().filter(|group| has_counted(group.join(events), "oom_kill ")) {
-            return Some((
-                Reason::MemoryLimit,
-                peaks.iter().find_map(|file| read(group.join(file)).trim().parse().ok()).unwrap_or(0),
-            ));
+        let events = if self.cgroups.is_v2 { "memory.events" } else { "memory.oom_control" };
+        if self.memory_group().is_some_and(|group| has_counted(group.join(events), "oom_kill "))
+            && self.peak_at_limit().is_some()
+        {
+            return Some(Reason::MemoryLimit);
         }
-        self.pids_group()
-            .filter(|group| has_counted(group.join("pids.events"), "max "))
-            .map(|_| (Reason::ProcessLimit, 0))
+        self.pids_group().filter(|group| has_counted(group.join("pids.events"), "max ")).map(|_| Reason::ProcessLimit)
     }
 }
 

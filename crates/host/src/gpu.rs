@@ -7,13 +7,15 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
 use qyard_model::Gpu;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
+use crate::process::tree;
 use crate::{Home, shepherd, wire};
 
 /// The first argument with which `qyard` is this probe.
@@ -33,17 +35,21 @@ pub fn command(home: &Home) -> Command {
     command
 }
 
-pub fn parse(mut output: Vec<u8>) -> io::Result<Survey> {
-    wire::decode(&mut output)?.pop().ok_or_else(|| io::Error::other("NVML gave no answer"))
+pub fn parse(Output { mut stdout, stderr, .. }: Output) -> io::Result<Survey> {
+    wire::decode(&mut stdout)?.pop().ok_or_else(|| io::Error::other(String::from_utf8_lossy(&stderr).trim().to_owned()))
 }
 
 /// The probe's whole life, given the arguments after [`ARGUMENT`].
 pub fn main(arguments: &[OsString]) -> io::Result<()> {
     let home = Home::at(Path::new(arguments.first().ok_or_else(|| io::Error::other("only the daemon probes GPUs"))?))?;
-    // Most hosts have no driver.
-    let survey = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().map(|nvml| survey(&nvml, &home));
+    let survey = match Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init() {
+        Ok(nvml) => survey(&nvml, &home),
+        // Most hosts have no driver.
+        Err(NvmlError::LibloadingError(_)) => Survey::default(),
+        Err(error) => return Err(io::Error::other(format!("NVML: {error}"))),
+    };
     let mut output = Vec::new();
-    wire::encode(&survey.unwrap_or_default(), &mut output);
+    wire::encode(&survey, &mut output);
     io::stdout().write_all(&output)
 }
 
@@ -52,8 +58,14 @@ fn survey(nvml: &Nvml, home: &Home) -> Survey {
     // A card that has fallen off the bus is left out.
     for device in (0..nvml.device_count().unwrap_or(0)).filter_map(|number| nvml.device_by_index(number).ok()) {
         let (Ok(uuid), Ok(pci)) = (device.uuid(), device.pci_info()) else { continue };
-        let is_ours =
-            |pid: u32| shepherd::shepherd_above(i32::try_from(pid).ok().and_then(Pid::from_raw), home).is_some();
+        let is_ours = |pid: u32| {
+            let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
+            // The multi-process service computes on behalf of jobs, and stays after them.
+            let is_service = pid
+                .and_then(|pid| tree::read_proc(pid, "comm"))
+                .is_some_and(|name| name.starts_with("nvidia-cuda-mps"));
+            is_service || shepherd::shepherd_above(pid, home).is_some()
+        };
         let users = device.running_compute_processes().or_else(|_| device.running_compute_processes_v2());
         if users.is_ok_and(|users| users.iter().any(|user| !is_ours(user.pid))) {
             survey.busy.insert(uuid.clone());

@@ -11,6 +11,7 @@ pub mod journal;
 pub mod machine;
 pub mod output;
 mod process;
+pub mod rlimits;
 pub mod scratch;
 pub mod shepherd;
 pub mod socket;

@@ -51,7 +51,7 @@ impl Limit {
     pub fn check(self, value: u64) -> Result<(), Refusal> {
         match value {
             0 if !matches!(self, Self::Core | Self::FileSize) => {
-                Err(Refusal::invalid(format!("nothing can run with a {self} of 0")))
+                Err(Refusal::invalid(format!("nothing can run with {self}=0")))
             }
             _ if value > 1 << 60 || (self == Self::CpuTime && value > u32::MAX.into()) => {
                 Err(Refusal::invalid(format!("that {self} is too large")))

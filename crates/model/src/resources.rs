@@ -30,7 +30,23 @@ pub struct Gpu {
     pub model: String,
 }
 
+/// The start of the id of a GPU that NVML does not know.
+const DECLARED: &str = "declared-";
+
 impl Gpu {
+    pub fn declared(index: u32) -> Self {
+        Self { uuid: format!("{DECLARED}{index}"), index, model: "GPU".into() }
+    }
+
+    pub fn is_declared(&self) -> bool {
+        self.uuid.starts_with(DECLARED)
+    }
+
+    /// NVML may have answered one daemon and not the next.
+    pub fn is(&self, other: &Self) -> bool {
+        if self.is_declared() || other.is_declared() { self.index == other.index } else { self.uuid == other.uuid }
+    }
+
     /// `a100` picks an "NVIDIA A100-SXM4-80GB", and `a10` does not.
     pub fn is_model(&self, wanted: &str) -> bool {
         let words = |text: &str| -> Vec<String> {

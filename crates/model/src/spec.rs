@@ -84,8 +84,9 @@ impl Spec {
             return Err(Refusal::invalid(format!("the folder '{}' is not an absolute path", self.folder)));
         }
         self.limits.iter().try_for_each(|(limit, value)| limit.check(*value))?;
-        if self.warning.is_some_and(|warning| !(1..=64).contains(&warning.signal)) {
-            return Err(Refusal::invalid("the warning is no signal"));
+        if self.warning.is_some_and(|warning| !(1..=31).contains(&warning.signal) || [9, 19].contains(&warning.signal))
+        {
+            return Err(Refusal::invalid("a warning must be a signal that a program can catch"));
         }
         if self.umask > 0o777 {
             return Err(Refusal::invalid("the umask has more than nine bits"));

@@ -26,6 +26,7 @@ pub(crate) struct Admission {
 impl Admission {
     pub(crate) fn new(site: &Site, owner: UserId, mut submission: Submission) -> std::result::Result<Self, Refusal> {
         let (queue, hold) = (site.queue(submission.queue.as_deref())?, submission.hold);
+        qyard_host::rlimits::check(&submission.options.limits)?;
         let after = submission.options.after.take().unwrap_or_default();
         let (payload, settings) = submission.into_payload()?;
         // It is only a hint, so it may differ between builds.
@@ -144,6 +145,7 @@ fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Sc
         return Err(Refusal::invalid("nothing to modify; `qyard modify --help` lists what can change").into());
     }
     options.settings(&Default::default())?;
+    qyard_host::rlimits::check(&options.limits)?;
     let dependencies = options.after.as_ref().map(|after| dependencies(store, caller, after)).transpose()?;
     let (mut amendments, mut extended) = (BTreeMap::new(), HashMap::new());
     for scope in scopes.iter().filter(|_| options.name.is_some() || options.affects_launch()) {

@@ -64,6 +64,8 @@ impl Subject {
                 resources: extras.resources.clone(),
                 classes: extras.classes.clone(),
                 pin: extras.pin,
+                warning: self.spec.warning,
+                scratch: self.spec.scratch,
                 limits: self.spec.limits.clone(),
                 line: task.as_ref().and_then(|task| task.line.clone()),
                 time_limit_seconds: settings.time_limit.map(|limit| limit.as_secs_f64()),

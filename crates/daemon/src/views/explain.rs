@@ -62,7 +62,7 @@ impl Subject {
         let what = match (step, &self.spec.input) {
             (StartStep::Process, _) => "cannot set up its process".into(),
             (StartStep::Limits, _) => "cannot set its limits, which cannot be above the daemon's own".into(),
-            (StartStep::Scratch, _) => "cannot make its scratch folder".into(),
+            (StartStep::Scratch, _) => "cannot make its folder in the one that `serve --scratch` names".into(),
             (StartStep::Folder, _) => format!("cannot enter the folder {}", self.spec.folder),
             (StartStep::Input, Some(Input::Terminal(_))) => {
                 "cannot open the terminal of the `qyard run` that submitted it".into()

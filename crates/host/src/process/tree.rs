@@ -103,16 +103,43 @@ impl Process {
     }
 }
 
-/// What the processes have in memory together, if that may be more than `known`.
+/// As between `vfork` and `execve`, when the kernel shows the parent's memory as the child's too.
+fn is_in_parents_memory(child: &Stat) -> bool {
+    const KCMP_VM: libc::c_int = 1;
+    child.parent.is_some_and(|parent| {
+        // SAFETY: kcmp compares two processes and touches no memory of ours.
+        match unsafe {
+            libc::syscall(libc::SYS_kcmp, child.process.pid.as_raw_pid(), parent.as_raw_pid(), KCMP_VM, 0usize, 0usize)
+        } {
+            // Containers often forbid the call.
+            ..0 => stat(parent).is_some_and(|parent| parent.resident_pages == child.resident_pages),
+            order => order == 0,
+        }
+    })
+}
+
+/// The memory that the processes hold together, if that may be more than `known`. Pages of mapped
+/// files do not count, as the kernel can take those back.
 pub(crate) fn memory_above(processes: &[Stat], known: i64) -> Option<i64> {
-    let resident = |stat: &Stat| stat.resident_pages * rustix::param::page_size() as i64;
-    let upper_bound: i64 = processes.iter().map(resident).sum();
+    let resident_pages: i64 = processes.iter().map(|stat| stat.resident_pages).sum();
     // A share of each page counts shared ones once, but the kernel has to walk page tables for it.
-    let proportional = |stat: &Stat| {
-        let text = read_proc(stat.process.pid, "smaps_rollup")?;
-        let kib = text.lines().find_map(|line| line.strip_prefix("Pss:"))?.trim().strip_suffix(" kB")?;
-        Some(kib.parse::<i64>().ok()? * 1024)
+    let (file, fields) = match processes {
+        [_] => ("status", ["RssAnon", "RssShmem"]),
+        _ => ("smaps_rollup", ["Pss_Anon", "Pss_Shmem"]),
     };
-    (upper_bound > known)
-        .then(|| if processes.len() == 1 { upper_bound } else { processes.iter().filter_map(proportional).sum() })
+    let held = |stat: &Stat| {
+        let text = read_proc(stat.process.pid, file)?;
+        let kib = |field: &str| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?
+                .trim()
+                .strip_suffix(" kB")?
+                .parse::<i64>()
+                .ok()
+        };
+        // Before Linux 5.3 the shares are not told apart by kind.
+        Some(1024 * fields.map(kib).into_iter().sum::<Option<i64>>().or_else(|| kib("Pss"))?)
+    };
+    (resident_pages * rustix::param::page_size() as i64 > known)
+        .then(|| processes.iter().filter(|stat| !is_in_parents_memory(stat)).filter_map(held).sum())
 }

@@ -1,6 +1,7 @@
 //! One running attempt: its clock, its processes and their end.
 
 use std::collections::HashSet;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use qyard_model::shepherd::{AttemptId, Steering};
@@ -68,6 +69,11 @@ impl Attempt {
         !self.announced && self.began.elapsed() >= ANNOUNCE_AFTER
     }
 
+    /// Has something to read when `keep_time` is due before its deadline.
+    pub(super) fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        self.meter.confinement.alarm()
+    }
+
     fn limit_at(&self) -> Option<Instant> {
         let is_counting = self.suspended_since.is_none() && self.ending.is_none();
         self.began.checked_add(self.suspended_for + self.time_limit.filter(|_| is_counting)?)
@@ -96,9 +102,9 @@ impl Attempt {
         if let Some((_, signal)) = self.ending.filter(|(at, _)| *at <= now) {
             self.signal_to_end(signal);
         }
-        let reading = (self.meter.next_sample <= now)
-            .then(|| self.meter.sample(now - self.began, &mut self.run))
-            .unwrap_or_default();
+        let is_sample_due = self.meter.next_sample <= now;
+        let reading =
+            if is_sample_due { self.meter.sample(now - self.began, &mut self.run) } else { Default::default() };
         if (reading.is_near_limit || self.warn_at().is_some_and(|at| at <= now))
             && let Some((warning, program)) = self.meter.warning.take().zip(self.program.as_ref())
         {
@@ -106,7 +112,7 @@ impl Attempt {
             let signal = Signal::from_named_raw(warning.signal.into());
             signal.into_iter().for_each(|signal| _ = kill_process(program.pid, signal));
         }
-        match reading.breach {
+        match self.meter.confinement.is_out_of_memory().then_some(Reason::MemoryLimit).or(reading.breach) {
             // Given time, it would only take more.
             Some(reason @ (Reason::MemoryLimit | Reason::ProcessLimit)) => {
                 self.reason = self.reason.or(Some(reason));
@@ -186,7 +192,10 @@ impl Attempt {
     fn result(&self) -> (Outcome, Run) {
         let wall = self.suspended_since.unwrap_or_else(Instant::now) - self.began;
         let mut run = Run { wall_micros: wall.saturating_sub(self.suspended_for).as_micros() as i64, ..self.run };
-        let reason = self.reason.or_else(|| self.meter.cause_of(self.exit, &mut run));
+        let reason = self.reason.or_else(|| self.meter.cause_of(self.exit));
+        if reason == Some(Reason::MemoryLimit) {
+            run.peak_memory_bytes = self.meter.confinement.peak_at_limit().unwrap_or(run.peak_memory_bytes);
+        }
         match run.start_failure {
             Some(_) => (Outcome::without_exit(Reason::StartFailed), run),
             None => (Outcome { exit: self.exit, reason }, run),

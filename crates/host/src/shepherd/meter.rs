@@ -68,15 +68,27 @@ impl Meter {
     pub(super) fn sample(&mut self, age: Duration, run: &mut Run) -> Reading {
         let (began, processes) = (Instant::now(), tree::descendants());
         // The kernel knows the peak of each process, but not that of their sum.
-        let memory = tree::memory_above(&processes, run.peak_memory_bytes).unwrap_or(0);
+        let near_limit = self.memory_bytes.map_or(i64::MAX, |most| most / 10 * 9);
+        let measure = |processes: &[tree::Stat]| {
+            tree::memory_above(processes, run.peak_memory_bytes.min(near_limit)).unwrap_or(0)
+        };
+        let mut memory = measure(&processes);
+        if self.memory_bytes.is_some_and(|most| memory > most) {
+            // Processes that come and go while they are read can be counted too high.
+            memory = memory.min(measure(&tree::descendants()));
+        }
         run.peak_memory_bytes = run.peak_memory_bytes.max(memory);
         let cpu = run.cpu_micros + processes.iter().map(|stat| stat.cpu_micros).sum::<i64>();
         let threads: u64 = processes.iter().map(|stat| stat.threads).sum();
 
         let is_limited = self.memory_bytes.is_some() || self.cpu_micros.is_some() || self.processes.is_some();
-        let (pause, cost_share) =
-            if is_limited { (SAMPLE_EVERY.0, 50) } else { ((age / 2).clamp(SAMPLE_EVERY.0, SAMPLE_EVERY.1), 200) };
-        self.next_sample = began + pause.max(began.elapsed() * cost_share);
+        // Sampling a job of many processes must not come to cost much beside it.
+        let (soonest, latest) = SAMPLE_EVERY;
+        self.next_sample = began
+            + match is_limited {
+                true => (began.elapsed() * 50).clamp(soonest, latest / 10),
+                false => (age / 2).clamp(soonest, latest).max(began.elapsed() * 200),
+            };
 
         let sampled = [
             (
@@ -89,23 +101,23 @@ impl Meter {
         let lead = self.warning.map_or(0, |warning| i64::from(warning.seconds_before) * 1_000_000);
         let warn_from = |most: i64| if lead < most { most - lead } else { most / 2 };
         Reading {
-            breach: self.enforced(run).or(sampled.into_iter().find(|(_, is_over)| *is_over).map(|(reason, _)| reason)),
-            is_near_limit: self.memory_bytes.is_some_and(|most| memory > most / 10 * 9)
-                || self.cpu_micros.is_some_and(|most| cpu >= warn_from(most)),
+            breach: self
+                .confinement
+                .breach()
+                .or(sampled.into_iter().find(|(_, is_over)| *is_over).map(|(reason, _)| reason)),
+            is_near_limit: memory > near_limit || self.cpu_micros.is_some_and(|most| cpu >= warn_from(most)),
         }
     }
 
-    fn enforced(&self, run: &mut Run) -> Option<Reason> {
-        let (reason, peak_memory_bytes) = self.confinement.breach()?;
-        run.peak_memory_bytes = run.peak_memory_bytes.max(peak_memory_bytes);
-        Some(reason)
-    }
-
     /// The limit by which the kernel ended an attempt. A shell passes a signal on as 128 plus its number.
-    pub(super) fn cause_of(&self, exit: Option<Exit>, run: &mut Run) -> Option<Reason> {
+    pub(super) fn cause_of(&self, exit: Option<Exit>) -> Option<Reason> {
         let tells =
             |signal: i32| [Exit::Signal(signal as u8), Exit::Code(128 + signal as u8)].map(Some).contains(&exit);
-        self.enforced(run).or(self.telltales.iter().find(|(signal, _)| tells(*signal)).map(|(_, reason)| *reason))
+        self.confinement.breach().or(self
+            .telltales
+            .iter()
+            .find(|(signal, _)| tells(*signal))
+            .map(|(_, reason)| *reason))
     }
 }
 

@@ -87,13 +87,18 @@ impl Shepherd {
         let deadline = self.attempt.as_ref().map(Attempt::deadline).into_iter().chain(self.link.deadline()).min();
         let timeout = deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
         let (listener, daemon) = self.link.descriptors();
-        let mut watched = [self.signals.as_fd(), listener, daemon.unwrap_or(listener)]
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let mut watched = [
+            self.signals.as_fd(),
+            listener,
+            daemon.unwrap_or(listener),
+            self.attempt.as_ref().and_then(Attempt::alarm).unwrap_or(listener),
+        ]
+        .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         match poll(&mut watched, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno.into()),
         }
-        let [signalled, called, ordered] = watched.map(|fd| !fd.revents().is_empty());
+        let [signalled, called, ordered, _] = watched.map(|fd| !fd.revents().is_empty());
         Ok([signalled, ordered && daemon.is_some(), called])
     }
 

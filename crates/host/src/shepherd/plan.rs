@@ -9,14 +9,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use qyard_model::shepherd::{AttemptId, Grant};
-use qyard_model::{DEFAULT_PATH, Gpu, Input, Limit, Limits, ShepherdId, Stream};
-use rustix::process::{Resource, Rlimit};
+use qyard_model::{DEFAULT_PATH, Gpu, Input, ShepherdId, Stream};
+
 use rustix::thread::CpuSet;
 
 use super::Spool;
 use super::meter::Meter;
 use crate::process::spawn::{Emptying, Plan, Program, Sink, Source};
-use crate::{Doing, Home, Mark, scratch};
+use crate::{Doing, Home, Mark, rlimits, scratch};
 
 /// The tasks of one grant that have yet to start.
 pub(super) struct Batch {
@@ -57,25 +57,6 @@ fn own_variables(grant: &Grant, host: &str) -> Vec<CString> {
         ]);
     }
     variables
-}
-
-fn process_limits(limits: &Limits) -> Vec<(Resource, Rlimit)> {
-    let each = limits.iter().filter_map(|(limit, value)| {
-        let resource = match limit {
-            Limit::CpuTime | Limit::Processes => return None,
-            Limit::ProcessCpuTime => Resource::Cpu,
-            Limit::FileSize => Resource::Fsize,
-            Limit::Core => Resource::Core,
-            Limit::Data => Resource::Data,
-            Limit::Stack => Resource::Stack,
-            Limit::AddressSpace => Resource::As,
-            Limit::OpenFiles => Resource::Nofile,
-        };
-        // At the hard limit the kernel sends KILL, which would not tell why.
-        let maximum = value + u64::from(resource == Resource::Cpu);
-        Some((resource, Rlimit { current: Some(*value), maximum: Some(maximum) }))
-    });
-    each.collect()
 }
 
 fn cpu_set(cores: &[u32]) -> Option<CpuSet> {
@@ -128,7 +109,7 @@ impl Batch {
             folder: c_string(&*spec.folder),
             umask: spec.umask,
             source,
-            limits: process_limits(&spec.limits),
+            limits: rlimits::of(&spec.limits),
             cores: cpu_set(&grant.allocation.cores),
         };
         Self { grant, program: Rc::new(program), script_path, taken: 0 }

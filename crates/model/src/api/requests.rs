@@ -106,7 +106,7 @@ impl JobOptions {
                 (0.001..1.0).contains(&gpus) || ((0.0..1e6).contains(&gpus) && gpus == f64::from(gpus as u32));
             is_sound
                 .then_some(())
-                .ok_or_else(|| Refusal::invalid("GPUs are a whole number, or a fraction of one such as 0.5"))?;
+                .ok_or_else(|| Refusal::invalid("GPUs are a whole number, or a share of one from 0.001 to 0.999"))?;
             // Rounded down, so that three times 0.3333 fit.
             extras.gpu_thousandths = (gpus * f64::from(WHOLE_GPU) + 1e-6) as u32;
             extras.gpu_model = self.gpu_model.clone().filter(|_| gpus > 0.0);
@@ -122,8 +122,11 @@ impl JobOptions {
             .chain(&extras.classes)
             .chain(&extras.gpu_model)
             .try_for_each(|name| check_label(name).map(drop))?;
-        if (1..1 << 20).contains(&extras.memory_bytes) || self.cpus == Some(0) {
-            return Err(Refusal::invalid("a job needs at least 1 CPU, and at least 1 MiB if its memory is limited"));
+        if (1..1 << 20).contains(&extras.memory_bytes) {
+            return Err(Refusal::invalid("a limit on memory is at least 1 MiB"));
+        }
+        if self.cpus == Some(0) {
+            return Err(Refusal::invalid("a job needs at least 1 CPU"));
         }
         Ok(Demand::new(self.cpus.unwrap_or(base.cpus), extras))
     }
@@ -198,7 +201,7 @@ impl Submission {
             || settings.demand.extras().memory_bytes > 0
             || spec.limits.contains_key(&Limit::CpuTime);
         if spec.warning.is_some() && !has_limit {
-            return Err(Refusal::invalid("a warning needs a limit on time, CPU time or memory to warn of"));
+            return Err(Refusal::invalid("a warning needs --time, --memory or --limit cpu-time to warn of"));
         }
         let mut summary = self.summary.map_or_else(|| spec.command_line(), |text| printable(&text).into_owned());
         if let Some((cut, _)) = summary.char_indices().nth(SUMMARY_CHARS) {

@@ -6,6 +6,7 @@ use strum::{Display, EnumString, IntoStaticStr};
 
 use crate::{
     Bytes, Capacity, Cgroups, Condition, Gpu, Indices, JobId, Limits, Reason, Refusal, State, Tally, Target, Time,
+    Warning,
 };
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -60,6 +61,8 @@ pub struct JobDetail<'a> {
     pub classes: BTreeSet<String>,
     pub pin: bool,
     pub limits: Limits,
+    pub warning: Option<Warning>,
+    pub scratch: bool,
     pub line: Option<Bytes>,
     pub time_limit_seconds: Option<f64>,
     pub start_at: Option<Time>,
