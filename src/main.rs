@@ -9,8 +9,6 @@ mod submission;
 mod terminal;
 mod when;
 
-use std::io;
-
 use clap::{Parser, Subcommand};
 use commands::{control, daemon, doctor, list, logs, prune, run, show, submit, wait, why};
 
@@ -107,8 +105,7 @@ fn main() -> ExitStatus {
         _ => dispatch(Cli::parse_from(arguments)),
     };
     result.unwrap_or_else(|error| {
-        // Whoever read the output, such as `head`, has had enough.
-        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        if terminal::is_closed_pipe(&error) {
             return SUCCESS;
         }
         terminal::say(format_args!("{error:#}"));

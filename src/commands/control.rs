@@ -126,9 +126,7 @@ fn carry_out(control: Control, json: bool) -> Result<ExitStatus> {
 
 fn have_ended(session: &mut Session, control: &Control, changed: &[JobId]) -> bool {
     let is_partial = control.jobs.ids.iter().any(|id| id.indices.is_some());
-    let runs = changed
-        .chunk_by(|a, b| a.0 + 1 == b.0)
-        .map(|run| Target { jobs: JobRef::Range(run[0], run[run.len() - 1]), indices: None });
+    let runs = JobId::runs(changed).map(|(first, last)| Target { jobs: JobRef::Range(first, last), indices: None });
     let jobs =
         Selection { ids: if is_partial { control.jobs.ids.clone() } else { runs.collect() }, ..Selection::default() };
     session.once(|client| client.set_patience(CANCEL_PATIENCE).and_then(|()| client.wait(&jobs, |_| {}))).is_ok()

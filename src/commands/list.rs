@@ -97,9 +97,7 @@ fn array_note(job: &JobRow, tasks: Tally) -> String {
         let remark = terminal::remark(job.reason, None, None);
         return format!("{}{}{remark}", counted(tasks.total(), "task"), if remark.is_empty() { "" } else { ", " });
     }
-    let counts = [(tasks.failed, State::Failed), (tasks.cancelled, State::Cancelled), (tasks.held, State::Held)];
-    let others: String =
-        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!(", {count} {state}")).collect();
+    let others = terminal::setbacks(tasks.failed.into(), tasks.cancelled.into(), tasks.held.into());
     format!("{}/{} succeeded{others}", tasks.succeeded, tasks.total())
 }
 

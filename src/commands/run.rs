@@ -121,9 +121,7 @@ fn relay_output(submission: &Submission, job: JobId, interruption: &AtomicI32) -
         (printer.follow, printer.has_every_attempt) = (true, true);
         match printer.print(&mut Session::new()?, None) {
             // As in a pipeline, a job whose reader has left is ended.
-            Err(error)
-                if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-            {
+            Err(error) if terminal::is_closed_pipe(&error) => {
                 interruption.store(SIGPIPE, Ordering::Relaxed);
                 cancel(job);
                 Ok(())

@@ -22,6 +22,11 @@ pub(crate) fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
     writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
 }
 
+/// Whoever read the output, such as `head`, has had enough.
+pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 pub(crate) fn has_colour() -> bool {
     io::stdout().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
@@ -62,4 +67,10 @@ pub(crate) fn describe_tally(mut tally: Tally) -> String {
     let parts: Vec<_> =
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}")).collect();
     parts.join(", ")
+}
+
+/// What follows a count of tasks done, such as `, 2 failed, 1 held`.
+pub(crate) fn setbacks(failed: u64, cancelled: u64, held: u64) -> String {
+    let counts = [(failed, State::Failed), (cancelled, State::Cancelled), (held, State::Held)];
+    counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!(", {count} {state}")).collect()
 }

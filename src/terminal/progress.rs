@@ -51,9 +51,7 @@ impl Drop for ProgressBar {
 fn line(progress: &Progress, elapsed: Duration) -> String {
     let filled = (progress.finished * CELLS / progress.total.max(1)).min(CELLS);
     let bar = "█".repeat(filled as usize) + &"░".repeat((CELLS - filled) as usize);
-    let counts = [(progress.failed, "failed"), (progress.cancelled, "cancelled"), (progress.held, "held")];
-    let notes: String =
-        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!(", {count} {state}")).collect();
+    let notes = super::setbacks(progress.failed, progress.cancelled, progress.held);
     let elapsed = format_duration(Duration::from_secs(elapsed.as_secs().max(1)));
     format!("{bar} {}/{} done{notes}  {elapsed}", progress.finished, progress.total)
 }

@@ -1,7 +1,10 @@
 //! Why a job has not started, by the same tests that a scheduling pass makes.
 
+use std::time::Duration;
+
 use qyard_model::api::{Blocker, Free, Why};
 use qyard_model::ledger::Job;
+use qyard_model::units::format_duration;
 use qyard_model::{JobId, Reason, State, Time, WHOLE_GPU};
 
 use crate::Core;
@@ -83,7 +86,12 @@ impl Core {
             Err(Denial::Reserved(reservation)) => {
                 let room = reservation.at.map(|at| at.since(now).as_secs()).filter(|seconds| *seconds > 1);
                 let hint = room
-                    .map(|seconds| format!("; with --time under {} it could start now", format_duration(seconds)))
+                    .map(|seconds| {
+                        format!(
+                            "; with --time under {} it could start now",
+                            format_duration(Duration::from_secs(seconds))
+                        )
+                    })
                     .unwrap_or_default();
                 return (
                     Blocker::Reservation,
@@ -129,8 +137,4 @@ impl Core {
             resources: free.resources.iter().map(|(name, count)| (name.clone(), (*count).max(0) as u32)).collect(),
         }
     }
-}
-
-fn format_duration(seconds: u64) -> String {
-    qyard_model::units::format_duration(std::time::Duration::from_secs(seconds))
 }

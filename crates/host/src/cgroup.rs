@@ -123,8 +123,8 @@ impl Confinement {
     pub(crate) fn new(cgroups: &Cgroups, mark: Mark, memory: Option<u64>, processes: Option<u64>) -> io::Result<Self> {
         let cgroups = Cgroups {
             is_v2: cgroups.is_v2,
-            memory: memory.and(cgroups.memory.clone()),
-            pids: processes.and(cgroups.pids.clone()),
+            memory: memory.and(cgroups.memory.as_ref()).cloned(),
+            pids: processes.and(cgroups.pids.as_ref()).cloned(),
         };
         let mut new = Self { cgroups, mark, entrances: Vec::new(), alarm: None };
         let mut groups: Vec<_> = new.memory_group().into_iter().chain(new.pids_group()).collect();

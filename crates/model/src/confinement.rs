@@ -78,6 +78,14 @@ pub struct Warning {
     pub seconds_before: u32,
 }
 
+impl Warning {
+    /// With a lead longer than the limit, half of that: at once, the program would not be ready for it.
+    pub fn lead(self, limit: Duration) -> Duration {
+        let lead = Duration::from_secs(self.seconds_before.into());
+        if lead < limit { lead } else { limit / 2 }
+    }
+}
+
 /// The folders in which the daemon may make cgroups. Where one is absent, that limit is sampled.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cgroups {

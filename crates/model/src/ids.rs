@@ -12,6 +12,11 @@ pub struct JobId(pub i64);
 impl JobId {
     pub const MIN: Self = Self(0);
     pub const MAX: Self = Self(i64::MAX);
+
+    /// The first and last of each run of consecutive ids.
+    pub fn runs(ascending: &[Self]) -> impl Iterator<Item = (Self, Self)> {
+        ascending.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| (run[0], run[run.len() - 1]))
+    }
 }
 
 impl fmt::Display for JobId {

@@ -1,7 +1,7 @@
 //! How an attempt ended, and what it used.
 
 use serde::{Deserialize, Serialize};
-use strum::{EnumString, IntoStaticStr};
+use strum::{EnumString, FromRepr, IntoStaticStr};
 
 use crate::{Reason, State};
 
@@ -60,7 +60,7 @@ pub struct StartFailure {
 }
 
 /// Shepherds' journals hold these by number: add new ones at the end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, FromRepr, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum StartStep {
     Process,

@@ -107,6 +107,12 @@ impl Reader {
         self.all("SELECT id FROM jobs INDEXED BY jobs_by_end WHERE ended_at IS NULL", [], |row| row.get().map(JobId))
     }
 
+    /// As `select`, for a request that is refused whole if one of its ids names nothing.
+    pub fn select_all(&self, caller: UserId, targets: &[Target]) -> Result<Selected> {
+        let selected = self.select(caller, targets)?;
+        selected.refused.first().cloned().map_or(Ok(selected), |refusal| Err(refusal.into()))
+    }
+
     /// Visits the matching jobs in order of id until `visit` breaks.
     pub fn scan(
         &self,

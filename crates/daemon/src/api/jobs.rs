@@ -141,8 +141,7 @@ pub(super) async fn list(
 
 /// The ids are fixed at the start, so that a job that ends while the list is read stays in it.
 fn ranges(reader: &Reader, chosen: &Chosen, latest_finished: Option<u32>) -> Result<Remaining, Refusal> {
-    let selected = reader.select(chosen.caller, &chosen.ids)?;
-    selected.refused.first().cloned().map_or(Ok(()), Err)?;
+    let selected = reader.select_all(chosen.caller, &chosen.ids)?;
     let Some(count) = latest_finished else { return Ok(selected.ranges) };
     let mut ids = Vec::new();
     reader.scan_latest_finished(&chosen.filter, |listed| {
@@ -154,7 +153,7 @@ fn ranges(reader: &Reader, chosen: &Chosen, latest_finished: Option<u32>) -> Res
     })?;
     ids.extend(reader.unfinished()?.into_iter().filter(|job| selected.contains(*job)));
     ids.sort();
-    Ok(ids.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| (run[0], run[run.len() - 1])).collect())
+    Ok(JobId::runs(&ids).collect())
 }
 
 fn next_page(

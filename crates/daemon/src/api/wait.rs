@@ -34,8 +34,7 @@ pub(super) async fn wait(
     let filter = chosen.filter.clone();
     let commits = site.commits.subscribe();
     let selected = site.read(move |_, reader| {
-        let selected = reader.select(caller, &chosen.ids)?;
-        selected.refused.first().cloned().map_or(Ok(()), Err)?;
+        let selected = reader.select_all(caller, &chosen.ids)?;
         let mut is_mistyped = chosen.filter.name.is_some();
         if is_mistyped {
             reader.scan(&selected.ranges, &chosen.filter, |_| {

@@ -192,8 +192,7 @@ fn dependencies(store: &Store, caller: UserId, after: &[After]) -> Result<Vec<De
             if found.len() <= limits::DEPENDENCIES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         if let JobRef::Range(..) = id.jobs {
-            let selected = store.select(caller, &[id])?;
-            selected.refused.first().cloned().map_or(Ok(()), Err)?;
+            let selected = store.select_all(caller, &[id])?;
             store.scan(&selected.ranges, &Filter::default(), |listed| add(listed.job.id, None))?;
         } else {
             let _ = match store.resolve(caller, id)? {

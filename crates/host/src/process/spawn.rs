@@ -89,11 +89,6 @@ struct Shared {
     failure: AtomicI32,
 }
 
-const STEPS: [StartStep; 9] = {
-    use StartStep::*;
-    [Process, Folder, Input, Output, Error, Program, Interpreter, Limits, Scratch]
-};
-
 /// Dropping it leaks the memory that the child may still be using; `reaped` frees it.
 pub(crate) struct Child {
     pub(crate) pid: Pid,
@@ -108,8 +103,8 @@ impl Child {
     pub(crate) unsafe fn reaped(self) -> Option<StartFailure> {
         let (shared, _stack) = ManuallyDrop::into_inner(self.memory);
         let failure = shared.failure.load(Ordering::Acquire);
-        let step = STEPS.get((failure >> 16).checked_sub(1)? as usize)?;
-        Some(StartFailure { step: *step, errno: failure & 0xffff })
+        let step = StartStep::from_repr(usize::try_from((failure >> 16) - 1).ok()?)?;
+        Some(StartFailure { step, errno: failure & 0xffff })
     }
 }
 
@@ -138,8 +133,8 @@ extern "C" fn child_main(argument: *mut c_void) -> c_int {
         Ok(()) => execute(shared),
         Err(failure) => failure,
     };
-    let number = STEPS.iter().position(|known| *known == step).unwrap_or(0) as i32;
-    shared.failure.store((number + 1) << 16 | errno.raw_os_error(), Ordering::Release);
+
+    shared.failure.store((step as i32 + 1) << 16 | errno.raw_os_error(), Ordering::Release);
     127
 }
 

@@ -79,10 +79,8 @@ impl Attempt {
         self.began.checked_add(self.suspended_for + self.time_limit.filter(|_| is_counting)?)
     }
 
-    /// With a lead longer than the limit, halfway: at once, the program would not be ready for it.
     fn warn_at(&self) -> Option<Instant> {
-        let (lead, limit) = (Duration::from_secs(self.meter.warning?.seconds_before.into()), self.time_limit?);
-        self.limit_at()?.checked_sub(if lead < limit { lead } else { limit / 2 })
+        self.limit_at()?.checked_sub(self.meter.warning?.lead(self.time_limit?))
     }
 
     /// When `keep_time` next has something to do.

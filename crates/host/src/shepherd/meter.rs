@@ -67,8 +67,8 @@ impl Meter {
     /// `run` has what the processes that are gone have used.
     pub(super) fn sample(&mut self, age: Duration, run: &mut Run) -> Reading {
         let (began, processes) = (Instant::now(), tree::descendants());
-        // The kernel knows the peak of each process, but not that of their sum.
         let near_limit = self.memory_bytes.map_or(i64::MAX, |most| most / 10 * 9);
+        // The kernel knows the peak of each process, but not that of their sum.
         let measure = |processes: &[tree::Stat]| {
             tree::memory_above(processes, run.peak_memory_bytes.min(near_limit)).unwrap_or(0)
         };
@@ -98,8 +98,10 @@ impl Meter {
             (Reason::ProcessLimit, self.processes.is_some_and(|most| threads > most)),
             (Reason::CpuLimit, self.cpu_micros.is_some_and(|most| cpu >= most)),
         ];
-        let lead = self.warning.map_or(0, |warning| i64::from(warning.seconds_before) * 1_000_000);
-        let warn_from = |most: i64| if lead < most { most - lead } else { most / 2 };
+        let warn_from = |most: i64| {
+            let lead = self.warning.map(|warning| warning.lead(Duration::from_micros(most.unsigned_abs())));
+            most - lead.unwrap_or_default().as_micros() as i64
+        };
         Reading {
             breach: self
                 .confinement
