@@ -3,14 +3,16 @@
 #![cfg_attr(not(test), no_main)]
 
 mod commands;
+mod config_file;
 mod selection;
 mod session;
 mod submission;
 mod terminal;
+mod text;
 mod when;
 
 use clap::{Parser, Subcommand};
-use commands::{control, daemon, doctor, list, logs, prune, run, show, submit, wait, why};
+use commands::{config, control, daemon, doctor, list, logs, prune, queue, run, service, show, submit, wait, why};
 
 /// A batch queue that needs no set-up. With no command, shows the jobs and what is free.
 #[derive(Parser)]
@@ -62,10 +64,22 @@ enum Command {
     Resume(control::Args),
     /// Change jobs in place
     Modify(control::ModifyArgs),
+    /// Put waiting jobs into another queue
+    #[command(allow_missing_positional = true)]
+    Move(control::MoveArgs),
     /// Run again what failed or was cancelled, and bring back its dependents
     Retry(control::RetryArgs),
     /// Forget finished jobs and delete their kept output
     Prune(prune::Args),
+    /// List, make and change queues
+    #[command(subcommand)]
+    Queue(queue::Command),
+    /// Set limits across several queues
+    #[command(subcommand)]
+    Complex(queue::ComplexCommand),
+    /// Show or change the configuration
+    #[command(subcommand)]
+    Config(config::Command),
     /// Run the daemon in the foreground
     Serve(daemon::ServeArgs),
     /// Show what is enforced on this host, and how to get more
@@ -73,6 +87,9 @@ enum Command {
     /// Look at or stop the daemon
     #[command(subcommand)]
     Daemon(daemon::Command),
+    /// Have systemd run the daemon
+    #[command(subcommand)]
+    Service(service::Command),
 }
 
 /// A mistake in the command line that clap cannot see.
@@ -94,6 +111,9 @@ fn main() -> ExitStatus {
         }
         Some(first) if first == qyard_host::gpu::ARGUMENT => {
             qyard_host::gpu::main(&arguments[2..]).map(|()| SUCCESS).map_err(Into::into)
+        }
+        Some(first) if first == qyard_host::errand::ARGUMENT => {
+            qyard_host::errand::main().map(|()| SUCCESS).map_err(Into::into)
         }
         // With no option before the command there is nothing to parse, and setting up the parser
         // is a tenth of a submission.
@@ -131,6 +151,11 @@ fn dispatch(cli: Cli) -> anyhow::Result<ExitStatus> {
         Command::Suspend(args) => control::main(args, Action::Suspend),
         Command::Resume(args) => control::main(args, Action::Resume),
         Command::Modify(args) => control::modify(args),
+        Command::Move(args) => control::move_jobs(args),
+        Command::Queue(command) => queue::main(command),
+        Command::Complex(command) => queue::complex(command),
+        Command::Config(command) => config::main(command),
+        Command::Service(command) => service::main(command),
         Command::Retry(args) => control::retry(args),
         Command::Prune(args) => prune::main(args),
         Command::Serve(args) => daemon::serve(args),

@@ -22,7 +22,7 @@ pub(crate) struct Jobs {
     /// Only jobs in this queue
     #[arg(short, long)]
     queue: Option<String>,
-    /// Only this user's jobs
+    /// This user's jobs and not yours; '*' for everybody's
     #[arg(short, long)]
     user: Option<String>,
 }

@@ -10,6 +10,8 @@ use qyard_model::{JobRef, Target};
 
 /// A command that has been waiting leaves whoever stopped the daemon this long to start the next.
 const RESTART_GRACE: Duration = Duration::from_secs(1);
+/// Nobody but root can start a shared daemon, which may take a while to come back from an upgrade.
+const SHARED_RESTART: Duration = Duration::from_secs(300);
 /// Losses in a row, each soon after the one before, after which a command gives up.
 const MOST_QUICK_LOSSES: u32 = 20;
 
@@ -54,7 +56,9 @@ impl Session {
                     if matches!(error.downcast_ref(), Some(Error::Lost(_))) && quick_losses < MOST_QUICK_LOSSES =>
                 {
                     quick_losses = if began.elapsed() < RESTART_GRACE / 4 { quick_losses + 1 } else { 0 };
-                    self.await_successor(if quick_losses == 0 {
+                    self.await_successor(if self.home.is_shared() {
+                        if quick_losses == 0 { SHARED_RESTART } else { SHARED_RESTART / 10 }
+                    } else if quick_losses == 0 {
                         RESTART_GRACE
                     } else {
                         Duration::from_millis(10) * quick_losses
@@ -66,9 +70,12 @@ impl Session {
     }
 
     fn await_successor(&mut self, at_most: Duration) -> Result<()> {
-        let began = Instant::now();
+        let (began, mut has_told) = (Instant::now(), false);
         while self.client.is_none() && began.elapsed() < at_most {
-            std::thread::sleep(Duration::from_millis(10));
+            if began.elapsed() > RESTART_GRACE * 2 && !std::mem::replace(&mut has_told, true) {
+                crate::terminal::say("the shared daemon has stopped; waiting for it to come back");
+            }
+            std::thread::sleep(Duration::from_millis(if has_told { 250 } else { 10 }));
             self.client = background::connect(&self.home)?.map(Client::new);
         }
         Ok(())

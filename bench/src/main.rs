@@ -2,6 +2,7 @@
 
 mod footprint;
 mod report;
+mod sharing;
 mod shell;
 mod speed;
 mod systems;
@@ -25,7 +26,7 @@ struct Bench {
 
 type Case = fn(&Bench) -> Result<()>;
 
-const CASES: [(&str, Case); 7] = [
+const CASES: [(&str, Case); 9] = [
     ("array", speed::array),
     ("loop", speed::submit_loop),
     ("latency", speed::latency),
@@ -33,6 +34,8 @@ const CASES: [(&str, Case); 7] = [
     ("million", footprint::million),
     ("queue", footprint::long_queue),
     ("idle", footprint::idle),
+    ("shared", sharing::array),
+    ("blocked", sharing::blocked),
 ];
 
 impl Bench {

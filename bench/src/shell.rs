@@ -1,6 +1,7 @@
 //! Running commands as a user would, in a scratch folder with a small fixed environment.
 
 use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -10,6 +11,8 @@ use anyhow::{Result, ensure};
 pub(crate) struct Shell {
     folder: tempfile::TempDir,
     variables: Vec<(&'static str, OsString)>,
+    /// Whom commands run as, if not as the benchmark does.
+    pub(crate) user: Option<u32>,
 }
 
 pub(crate) fn quote(path: &Path) -> String {
@@ -26,7 +29,7 @@ impl Shell {
             own("TMPDIR"),
             own("XDG_RUNTIME_DIR"),
         ];
-        Ok(Self { folder, variables })
+        Ok(Self { folder, variables, user: None })
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -42,6 +45,7 @@ impl Shell {
         let words = shlex::split(line).expect("the benchmark's own commands are well quoted");
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).env_clear().envs(self.variables.iter().cloned()).current_dir(self.folder());
+        self.user.into_iter().for_each(|user| _ = command.uid(user));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         command
     }

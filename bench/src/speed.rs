@@ -89,28 +89,34 @@ pub(crate) fn submit_loop(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
+/// The median, in milliseconds.
+pub(crate) fn time_to_start(bench: &Bench, system: &System) -> Result<f64> {
+    let stamp = bench.compile("stamp", include_str!("../c/stamp.c"), "")?;
+    // Where a job of any user can reach them.
+    let place = Shell::new()?;
+    place.run(&format!("chmod 755 .; install {} stamp; mkfifo -m 666 stamps", quote(&stamp)))?;
+    let stamp = quote(&place.folder().join("stamp"));
+    let path = place.folder().join("stamps");
+    let mut stamps = File::options().read(true).write(true).open(&path)?;
+    let submit = system.submit(&format!("{stamp} {}", quote(&path)));
+    // Looked up once, as a shell does.
+    let (program, rest) = submit.split_once(' ').unwrap_or_default();
+    let submit = format!("{} {rest}", quote(system.shell.run(&format!("command -v {program}"))?.trim().as_ref()));
+    let mut samples = Vec::new();
+    for _ in 0..jobs_for(system.kind, bench.scaled(200)) {
+        let (mut command, mut started) = (system.shell.command(&submit), [0; 8]);
+        let before = clock_gettime(ClockId::Monotonic);
+        ensure!(command.status()?.success(), "`{submit}` failed");
+        stamps.read_exact(&mut started)?;
+        samples.push((i64::from_ne_bytes(started) - before.tv_sec * 1_000_000_000 - before.tv_nsec) as f64 / 1e6);
+        // Each job meets an idle system.
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(median(samples))
+}
+
 pub(crate) fn latency(bench: &Bench) -> Result<()> {
-    let stamp = quote(&bench.compile("stamp", include_str!("../c/stamp.c"), "")?);
-    let figures = for_each_kind(bench, bench.kinds(), |system| {
-        system.shell.run("mkfifo stamps")?;
-        let path = system.shell.folder().join("stamps");
-        let mut stamps = File::options().read(true).write(true).open(&path)?;
-        let submit = system.submit(&format!("{stamp} {}", quote(&path)));
-        // Looked up once, as a shell does.
-        let (program, rest) = submit.split_once(' ').unwrap_or_default();
-        let submit = format!("{} {rest}", quote(system.shell.run(&format!("command -v {program}"))?.trim().as_ref()));
-        let mut samples = Vec::new();
-        for _ in 0..jobs_for(system.kind, bench.scaled(200)) {
-            let (mut command, mut started) = (system.shell.command(&submit), [0; 8]);
-            let before = clock_gettime(ClockId::Monotonic);
-            ensure!(command.status()?.success(), "`{submit}` failed");
-            stamps.read_exact(&mut started)?;
-            samples.push((i64::from_ne_bytes(started) - before.tv_sec * 1_000_000_000 - before.tv_nsec) as f64 / 1e6);
-            // Each job meets an idle system.
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        Ok(median(samples))
-    })?;
+    let figures = for_each_kind(bench, bench.kinds(), |system| time_to_start(bench, system))?;
     print("From starting the submit command to the job's main()", "ms", &figures);
     Ok(())
 }

@@ -54,21 +54,29 @@ pub(crate) struct Setup<'a> {
     /// HyperQueue's slots are split among this many workers.
     pub(crate) workers: usize,
     pub(crate) preload: Option<&'a Path>,
+    /// Put in front of the daemon's command.
+    pub(crate) wrapper: &'a str,
 }
 
-pub(crate) const USUAL: Setup = Setup { slots: SLOTS, workers: SLOTS, preload: None };
-pub(crate) const QUEUE_ONLY: Setup = Setup { slots: 0, workers: 0, preload: None };
+pub(crate) const USUAL: Setup = Setup { slots: SLOTS, workers: SLOTS, preload: None, wrapper: "" };
+pub(crate) const QUEUE_ONLY: Setup = Setup { slots: 0, workers: 0, ..USUAL };
 
 pub(crate) struct System {
     pub(crate) kind: Kind,
     pub(crate) shell: Shell,
     /// The daemon first.
     processes: Vec<Child>,
-    qyard: String,
+    pub(crate) qyard: String,
 }
 
 impl System {
     pub(crate) fn start(bench: &Bench, kind: Kind, setup: Setup) -> Result<Self> {
+        let mut system = Self::new(bench, kind)?;
+        system.launch(setup)?;
+        Ok(system)
+    }
+
+    pub(crate) fn new(bench: &Bench, kind: Kind) -> Result<Self> {
         let mut shell = Shell::new()?;
         let state = shell.folder().join("state");
         match kind {
@@ -77,13 +85,11 @@ impl System {
             Kind::TaskSpooler => shell.set("TS_SOCKET", state),
             Kind::Pueue => {}
         }
-        let mut system = Self { kind, shell, processes: Vec::new(), qyard: quote(&bench.qyard) };
-        system.launch(setup)?;
-        Ok(system)
+        Ok(Self { kind, shell, processes: Vec::new(), qyard: quote(&bench.qyard) })
     }
 
     /// Returns once the system answers.
-    pub(crate) fn launch(&mut self, Setup { slots, workers, preload }: Setup) -> Result<()> {
+    pub(crate) fn launch(&mut self, Setup { slots, workers, preload, wrapper }: Setup) -> Result<()> {
         let (daemon, ready) = match self.kind {
             Kind::Qyard => (format!("{} serve --cpus {slots}", self.qyard), format!("{} daemon status", self.qyard)),
             Kind::HyperQueue => ("hq server start --host localhost --journal journal".into(), "hq server info".into()),
@@ -91,7 +97,12 @@ impl System {
             Kind::Pueue => ("pueued".into(), format!("pueue parallel {slots}")),
             Kind::TaskSpooler => return self.shell.run(&format!("tsp -S {slots}")).map(drop),
         };
-        self.processes.push(self.shell.command(&daemon).envs(preload.map(|path| ("LD_PRELOAD", path))).spawn()?);
+        self.processes.push(
+            self.shell
+                .command(&format!("{wrapper} {daemon}"))
+                .envs(preload.map(|path| ("LD_PRELOAD", path)))
+                .spawn()?,
+        );
         self.shell.wait_until(&ready)?;
         if self.kind == Kind::HyperQueue && workers > 0 {
             for _ in 0..workers {
@@ -162,6 +173,10 @@ impl System {
 
 impl Drop for System {
     fn drop(&mut self) {
+        // A shared daemon has jobs that would never end.
+        if self.shell.user.take().is_some() {
+            let _ = self.shell.run(&format!("{} cancel --user '*'", self.qyard));
+        }
         self.stop();
     }
 }

@@ -46,6 +46,15 @@ pub(crate) struct RetryArgs {
 }
 
 #[derive(clap::Args)]
+pub(crate) struct MoveArgs {
+    #[command(flatten)]
+    common: Args,
+    /// The queue to move them to
+    #[arg(value_name = "QUEUE")]
+    destination: String,
+}
+
+#[derive(clap::Args)]
 pub(crate) struct ModifyArgs {
     /// 12, 12-20 or last
     #[arg(value_name = "ID", value_delimiter = ',', required = true)]
@@ -77,6 +86,10 @@ pub(crate) fn retry(mut args: RetryArgs) -> Result<ExitStatus> {
     main(args.common, Action::Retry(retry))
 }
 
+pub(crate) fn move_jobs(args: MoveArgs) -> Result<ExitStatus> {
+    main(args.common, Action::Move(args.destination))
+}
+
 pub(crate) fn modify(args: ModifyArgs) -> Result<ExitStatus> {
     let mut options = args.options.into_api()?;
     options.after = options.after.or(args.no_dependencies.then(Vec::new));
@@ -106,6 +119,7 @@ fn carry_out(control: Control, json: bool) -> Result<ExitStatus> {
         Action::Resume => "resumed",
         Action::Retry(_) => "requeued",
         Action::Modify(_) => "modified",
+        Action::Move(_) => "moved",
     };
     if json {
         terminal::print_json(&result)?;
@@ -127,8 +141,8 @@ fn carry_out(control: Control, json: bool) -> Result<ExitStatus> {
 fn have_ended(session: &mut Session, control: &Control, changed: &[JobId]) -> bool {
     let is_partial = control.jobs.ids.iter().any(|id| id.indices.is_some());
     let runs = JobId::runs(changed).map(|(first, last)| Target { jobs: JobRef::Range(first, last), indices: None });
-    let jobs =
-        Selection { ids: if is_partial { control.jobs.ids.clone() } else { runs.collect() }, ..Selection::default() };
+    let ids = if is_partial { control.jobs.ids.clone() } else { runs.collect() };
+    let jobs = Selection { ids, user: Some(Selection::ALL_USERS.into()), ..Selection::default() };
     session.once(|client| client.set_patience(CANCEL_PATIENCE).and_then(|()| client.wait(&jobs, |_| {}))).is_ok()
 }
 

@@ -14,10 +14,13 @@ use qyard_model::check_label;
 use qyard_model::units::{format_duration, parse_duration, parse_size};
 
 use crate::terminal;
-use crate::{ExitStatus, SUCCESS};
+use crate::{ExitStatus, SUCCESS, Usage};
 
 #[derive(clap::Args)]
 pub(crate) struct ServeArgs {
+    /// As root: serve all users, and run each job as its owner
+    #[arg(long)]
+    shared: bool,
     /// The name of this host in lists and in $QYARD_HOST
     #[arg(long, value_name = "HOST", value_parser = check_label)]
     name: Option<String>,
@@ -42,6 +45,9 @@ pub(crate) struct ServeArgs {
     /// How long finished jobs and their output are kept; 30d by default
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     keep: Option<Duration>,
+    /// Take the options that the last `serve` had
+    #[arg(long)]
+    last_options: bool,
     /// How a command starts the daemon when it finds none
     #[arg(long, hide = true, exclusive = true)]
     background: bool,
@@ -51,16 +57,7 @@ pub(crate) struct ServeArgs {
 struct GpuList(Vec<(u32, Option<String>)>);
 
 fn gpu_list(text: &str) -> Result<GpuList> {
-    let mut list: Vec<(u32, Option<String>)> = Vec::new();
-    for item in text.split(',').filter(|_| text != "none") {
-        let (index, model) = item.split_once(':').map_or((item, None), |(index, model)| (index, Some(model)));
-        let index = index.parse().ok().filter(|index| list.iter().all(|(listed, _)| listed != index));
-        list.push((
-            index.context("list each GPU's index once, as in 0,1 or 0:a100,1:t4, or write none")?,
-            model.map(check_label).transpose()?,
-        ));
-    }
-    Ok(GpuList(list))
+    Ok(GpuList(qyard_model::config::parse_gpu_list(text)?))
 }
 
 #[derive(clap::Subcommand)]
@@ -71,7 +68,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Stop the daemon. Running jobs go on, and the next command starts it again
+    /// Stop the daemon. Running jobs go on, and the next command starts a personal one again
     Stop,
 }
 
@@ -88,7 +85,13 @@ pub(crate) fn serve(args: ServeArgs) -> Result<ExitStatus> {
         scratch: scratch.map(Into::into),
         keep: args.keep,
     };
-    qyard_daemon::serve(Home::find()?, if args.background { Mode::Background } else { Mode::Foreground(options) })?;
+    ensure!(
+        !args.last_options || options == ServeOptions::default(),
+        Usage("give options or --last-options, not both".into())
+    );
+    let options = (!args.background && !args.last_options).then_some(options);
+    let home = if args.shared { Home::find_shared() } else { Home::find() }?;
+    qyard_daemon::serve(home, Mode { options, is_shared: args.shared, is_background: args.background })?;
     Ok(SUCCESS)
 }
 
@@ -125,7 +128,10 @@ fn print_status(status: &Status) -> io::Result<()> {
         (terminal::local_time(status.started_at), format_duration(Duration::from_secs(status.keep_seconds)));
     let mut out = io::stdout().lock();
     writeln!(out, "daemon   qyard {version} on {host}, pid {pid}, since {since}")?;
-    writeln!(out, "cpus     {cpus_in_use} of {cpus} in use")?;
+    if status.shared {
+        writeln!(out, "shared   by all users; your role is {}", status.role)?;
+    }
+    writeln!(out, "cpus      {cpus_in_use} of {cpus} in use")?;
     writeln!(out, "jobs     {unfinished_jobs} unfinished; finished ones are kept for {keep}")?;
     writeln!(out, "home     {home}\nlog      {log}")?;
     status.trouble.iter().try_for_each(|trouble| writeln!(out, "trouble  {trouble}"))

@@ -11,8 +11,7 @@ use serde::Serialize;
 use crate::session::Session;
 use crate::{ExitStatus, SUCCESS, terminal};
 
-const GET_CGROUPS: &str =
-    "for the kernel to enforce it, stop the daemon and run: systemd-run --user --scope -p Delegate=yes qyard serve";
+const GET_CGROUPS: &str = "for the kernel to enforce it, have systemd run the daemon: qyard service install";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -58,7 +57,10 @@ fn examine(status: &Status) -> Vec<Finding> {
         ),
         finding(
             "memory",
-            &format!("{} to book; a job is limited only with --memory", format_size(capacity.memory_bytes)),
+            &format!(
+                "{} to book; a job is limited only by --memory or by its queue",
+                format_size(capacity.memory_bytes)
+            ),
             None,
         ),
         enforcement("memory limit", cgroups.memory.is_some()),
@@ -68,11 +70,16 @@ fn examine(status: &Status) -> Vec<Finding> {
         capacity.gpus.iter().map(|gpu| finding("gpu", &format!("{}: {} ({})", gpu.index, gpu.model, gpu.uuid), None)),
     );
     findings.push(match (capacity.gpus.is_empty(), status.has_nvml) {
-        (true, _) => finding("gpus", "none", Some("without NVIDIA's driver, declare them: qyard serve --gpu-list 0,1")),
+        (true, _) => {
+            finding("gpus", "none", Some("without NVIDIA's driver, declare them: qyard config set host.gpus=0,1"))
+        }
+        (false, true) if status.fences_gpus => {
+            finding("gpus", "fenced by the devices cgroup; cards in use from outside are passed over", None)
+        }
         (false, true) => finding(
             "gpus",
             "assigned by CUDA_VISIBLE_DEVICES, not fenced; cards in use from outside are passed over",
-            None,
+            Some("a fence takes root, and the cards' files in /dev: run `sudo qyard service install`"),
         ),
         (false, false) => finding(
             "gpus",
@@ -80,7 +87,17 @@ fn examine(status: &Status) -> Vec<Finding> {
             None,
         ),
     });
-    if qyard_host::machine::may_end_at_logout() {
+    findings.push(match &status.mail {
+        Some(means) => finding("mail", &format!("sent by {means}"), None),
+        None => {
+            finding("mail", "cannot be sent", Some("install sendmail, or run: qyard config set mail.smtp=smtp://HOST"))
+        }
+    });
+    findings.push(match status.shared {
+        true => finding("users", "all, and each job runs as its owner", None),
+        false => finding("users", "only you", Some("to share this host, run: sudo qyard service install")),
+    });
+    if !status.shared && qyard_host::machine::may_end_at_logout() {
         findings.push(finding(
             "logout",
             "systemd may end the daemon and its jobs when you log out",

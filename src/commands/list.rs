@@ -4,6 +4,7 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
 use qyard_client::Client;
+use qyard_host::{accounts, machine};
 use qyard_model::api::{JobRow, Listing, Selection, TaskQuery, TaskRow};
 use qyard_model::units::{counted, format_duration, format_size};
 use qyard_model::{State, Tally, Target, Time};
@@ -74,7 +75,7 @@ fn job_table(
     listing: &Listing,
     mut is_shown: impl FnMut(&JobRow) -> bool,
 ) -> qyard_client::Result<Table> {
-    let mut table = Table::new(&["ID", "NAME", "STATE", "PRIO", "CPUS", "TIME", "NOTE", "COMMAND"]);
+    let mut table = Table::new(&["ID", "NAME", "USER", "QUEUE", "STATE", "PRIO", "CPUS", "TIME", "NOTE", "COMMAND"]);
     let (mut lines, now) = (client.list(listing)?, Time::now());
     while let Some(line) = lines.next_line()? {
         let job: JobRow = serde_json::from_str(line)?;
@@ -85,10 +86,24 @@ fn job_table(
             let time = elapsed(job.started_at, job.ended_at, now);
             table.add(
                 terminal::style_of(job.state),
-                &[&job.id, &job.name, &job.state, priority, &job.cpus, &time, &note, &job.summary],
+                &[
+                    &job.id,
+                    &job.name,
+                    &job.user,
+                    &job.queue,
+                    &job.state,
+                    priority,
+                    &job.cpus,
+                    &time,
+                    &note,
+                    &job.summary,
+                ],
             );
         }
     }
+    let me = machine::user();
+    table.drop_if_all("USER", &accounts::name_of(me).unwrap_or_else(|| me.0.to_string()));
+    table.drop_if_all("QUEUE", qyard_model::DEFAULT_QUEUE);
     Ok(table)
 }
 
@@ -172,7 +187,7 @@ pub(crate) fn overview(json: bool) -> Result<ExitStatus> {
         return Ok(SUCCESS);
     }
     let free = status.cpus.saturating_sub(status.cpus_in_use);
-    let jobs = if unfinished.total() == 0 { "nothing is queued".into() } else { terminal::describe_tally(unfinished) };
+    let jobs = if unfinished.total() == 0 { "nothing is queued".into() } else { unfinished.to_string() };
     let (capacity, mut room) = (&status.capacity, vec![format!("{free} of {}", counted(status.cpus, "CPU"))]);
     room.push(format!("{} of {}", format_size(status.free.memory_bytes), format_size(capacity.memory_bytes)));
     room.extend(

@@ -1,12 +1,15 @@
 //! One module for each command, or family of commands.
 
+pub(crate) mod config;
 pub(crate) mod control;
 pub(crate) mod daemon;
 pub(crate) mod doctor;
 pub(crate) mod list;
 pub(crate) mod logs;
 pub(crate) mod prune;
+pub(crate) mod queue;
 pub(crate) mod run;
+pub(crate) mod service;
 pub(crate) mod show;
 pub(crate) mod submit;
 pub(crate) mod wait;

@@ -70,12 +70,12 @@ fn describe(job: &JobDetail) -> String {
     optional!("why", job.message);
     optional!("exit code", row.exit_code);
     optional!("signal", row.signal.map(|number| format!("{number} ({})", qyard_host::signal_name(number))));
-    optional!("tasks", row.tasks.map(terminal::describe_tally));
+    optional!("tasks", row.tasks);
     optional!("array", job.array.as_ref().filter(|_| row.tasks.is_some()));
     optional!("at once", job.at_once);
     optional!("line", job.line);
-    field("command", Some(&job.command_line));
-    field("folder", Some(&job.folder));
+    optional!("command", Some(&job.command_line).filter(|_| !job.private));
+    optional!("folder", Some(&job.folder).filter(|_| !job.private));
     optional!("output", job.output);
     optional!("error", job.error);
     field("user", Some(&row.user));
@@ -101,6 +101,9 @@ fn describe(job: &JobDetail) -> String {
         job.warning.map(|warning| (qyard_host::signal_name(warning.signal), duration(warning.seconds_before.into())));
     optional!("warning", warning.map(|(signal, lead)| format!("{signal}, {lead} before")));
     optional!("scratch", job.scratch.then_some("its own TMPDIR"));
+    let to = job.mail_to.as_ref().map(|address| format!(", to {address}")).unwrap_or_default();
+    optional!("mail", listed(job.mail.iter().map(ToString::to_string).collect()).map(|events| events + &to));
+    optional!("on end", job.on_end);
     optional!("time limit", job.time_limit_seconds.map(duration));
     optional!("start at", job.start_at.map(terminal::local_time));
     optional!("retries", Some(job.retries).filter(|retries| *retries > 0));

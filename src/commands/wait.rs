@@ -61,7 +61,7 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
 pub(super) fn verdict(job: &JobDetail) -> String {
     let row = &job.row;
     let how = match (row.tasks.filter(|_| row.started_at.is_some()), &job.message) {
-        (Some(tasks), _) => terminal::describe_tally(tasks),
+        (Some(tasks), _) => tasks.to_string(),
         (None, Some(message)) => message.clone(),
         (None, None) => terminal::remark(row.reason, row.exit_code, row.signal),
     };

@@ -4,7 +4,6 @@ mod directives;
 mod options;
 mod program;
 mod resources;
-mod text;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -16,6 +15,7 @@ use qyard_host::{Home, machine};
 use qyard_model::api::{JobOptions, Submission};
 use qyard_model::{Bytes, Time, limits};
 
+use crate::text;
 pub(crate) use options::Changeable;
 use options::Options;
 use program::Program;
@@ -71,6 +71,7 @@ impl Request {
             command: program.command,
             script: program.script,
             script_at: program.script_at,
+            has_default_shell: program.has_default_shell,
             summary: program.summary,
             umask: Some(machine::umask()),
             input: None,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use qyard_model::api::{After, JobOptions};
 use qyard_model::units::parse_duration;
-use qyard_model::{ArraySpec, Bytes, Condition, OutputPattern, Refusal, Target, Time};
+use qyard_model::{ArraySpec, Bytes, Condition, MailEvent, OutputPattern, Refusal, Target, Time, check_address};
 
 use super::resources::Resources;
 use crate::{Usage, terminal, when};
@@ -17,7 +17,7 @@ use crate::{Usage, terminal, when};
 pub(crate) struct Options {
     #[command(flatten)]
     pub(super) changeable: Changeable,
-    /// The queue to wait in
+    /// The queue to wait in; `qyard queue list` shows them
     #[arg(short, long)]
     pub(super) queue: Option<String>,
     /// One task for each index, in $QYARD_TASK_ID: 1-100, 0-90:10, 1,5,7-9; %4 runs four at once
@@ -75,6 +75,26 @@ pub(crate) struct Changeable {
     /// Set a variable for the job; may be repeated
     #[arg(long, value_name = "NAME=VALUE")]
     pub(super) env: Vec<OsString>,
+    /// Mail you when it ends; an array sends one summary
+    #[arg(long)]
+    mail: bool,
+    /// Mail you at these instead: start, end, fail, or none
+    #[arg(long, value_name = "EVENTS", value_parser = mail_events)]
+    mail_on: Option<MailEvents>,
+    /// Mail this address, and not your account's
+    #[arg(long, value_name = "ADDRESS", value_parser = check_address)]
+    mail_to: Option<String>,
+    /// Run this shell line when the job has ended, however it did; it sees $QYARD_STATE
+    #[arg(long, value_name = "LINE")]
+    on_end: Option<OsString>,
+}
+
+#[derive(Clone)]
+struct MailEvents(Vec<MailEvent>);
+
+fn mail_events(text: &str) -> Result<MailEvents> {
+    let words = text.split(',').map(str::trim).filter(|_| !text.eq_ignore_ascii_case("none"));
+    words.map(str::parse).collect::<Result<_, _>>().map(MailEvents).context("write any of start,end,fail, or none")
 }
 
 /// No shell has seen a directive, nor the `~` in `--output=~/x`.
@@ -139,6 +159,10 @@ impl Changeable {
             error: self.error.or(base.error),
             chdir: self.chdir.or(base.chdir),
             env: [base.env, self.env].concat(),
+            mail: self.mail || base.mail,
+            mail_on: self.mail_on.or(base.mail_on),
+            mail_to: self.mail_to.or(base.mail_to),
+            on_end: self.on_end.or(base.on_end),
         }
     }
 
@@ -208,6 +232,9 @@ impl Changeable {
             output: self.output.map(|path| OutputPattern(path.into())),
             error: self.error.map(|path| OutputPattern(path.into())),
             environment,
+            mail: self.mail_on.map(|events| events.0).or(self.mail.then(|| vec![MailEvent::End])),
+            mail_to: self.mail_to,
+            on_end: self.on_end.map(Into::into),
             ..self.resources.into_api()
         })
     }

@@ -13,9 +13,9 @@ use bstr::ByteSlice;
 use qyard_host::machine;
 use qyard_model::{Bytes, DEFAULT_PATH, limits, printable};
 
+use super::directives;
 use super::options::Options;
-use super::{directives, text};
-use crate::Usage;
+use crate::{Usage, text};
 
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
 /// These read Windows line ends and a byte order mark by themselves; only the kernel does not.
@@ -28,16 +28,12 @@ pub(super) struct Program {
     pub(super) command: Vec<Bytes>,
     pub(super) script: Option<Bytes>,
     pub(super) script_at: Option<usize>,
+    pub(super) has_default_shell: bool,
     /// Where the program or script is, if that is known.
     pub(super) file: Option<PathBuf>,
     pub(super) name: Bytes,
     pub(super) summary: Option<Bytes>,
     pub(super) directives: Option<Options>,
-}
-
-/// Most people's shell lines and scripts assume bash, which runs plain `sh` ones too.
-fn shell() -> Bytes {
-    if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" }.into()
 }
 
 fn base_name(word: &[u8]) -> Bytes {
@@ -54,15 +50,17 @@ impl Program {
         );
         let name = line
             .fields_with(char::is_whitespace)
+            // Other users see the name, and a variable set in front of the command may be a secret.
             .next()
+            .filter(|word| !word.contains(&b'='))
             .map(base_name)
             .filter(|name| !name.is_empty())
             .unwrap_or("shell".into());
-        let mut command = vec![shell(), "-c".into(), line.clone()];
+        let mut command = vec![machine::default_shell().into(), "-c".into(), line.clone()];
         command.extend(
             (!arguments.is_empty()).then(|| name.clone()).into_iter().chain(arguments.into_iter().map(Into::into)),
         );
-        Ok(Self { command, name, summary: Some(line), ..Self::default() })
+        Ok(Self { command, name, summary: Some(line), has_default_shell: true, ..Self::default() })
     }
 
     pub(super) fn find(words: Vec<OsString>, options: &Options) -> Result<Self> {
@@ -118,6 +116,7 @@ impl Program {
         let directives = directives::read(&script, name)?;
         let first_line = script.trim_ascii_start().lines().next().unwrap_or_default();
         let mut command = interpreter(first_line, path, name, options)?;
+        let has_default_shell = !first_line.starts_with(b"#!");
         // A pipe, as from `<(...)`, cannot be read again.
         let place = path.filter(|path| {
             directives.is_none() && path.is_file() && !path.starts_with("/dev/fd") && *path != Path::new("/dev/stdin")
@@ -136,7 +135,7 @@ impl Program {
             Some(path) if is_clean && script.starts_with(b"#!") && machine::may_execute(path) => Ok(Self::default()),
             Some(path) if is_read_well => {
                 command.push(path.to_owned().into());
-                Ok(Self { command, ..Self::default() })
+                Ok(Self { command, has_default_shell, ..Self::default() })
             }
             // A shell reads a clean copy, while `$0`, and its twin in bash, still name the original.
             Some(path) if is_one_of(&SHELLS) => {
@@ -144,11 +143,12 @@ impl Program {
                     .replace("${BASH_SOURCE[0]", "${0")
                     .replace("${BASH_SOURCE}", "${0}")
                     .replace("$BASH_SOURCE", "${0}");
-                command.extend(["-c".into(), ". \"$QYARD_SCRIPT\"".into(), path.to_owned().into()]);
-                Ok(Self { command, script: copy(&script)?, ..Self::default() })
+                command.extend(["-c".into(), qyard_model::SOURCE_COPY.into(), path.to_owned().into()]);
+                Ok(Self { command, has_default_shell, script: copy(&script)?, ..Self::default() })
             }
             _ => Ok(Self {
                 script_at: Some(command.len()),
+                has_default_shell,
                 command,
                 script: copy(&script)?,
                 directives,
@@ -166,7 +166,7 @@ fn interpreter(first_line: &[u8], path: Option<&Path>, name: &str, options: &Opt
             !OTHER_LANGUAGES.contains(&extension.as_str()),
             "{name} has no #! line; add one, or put its interpreter before it"
         );
-        return Ok(vec![shell()]);
+        return Ok(vec![machine::default_shell().into()]);
     };
     let (program, argument) = line.split_at(line.find_byteset(" \t").unwrap_or(line.len()));
     let (program, argument) = (Bytes::from(program), Bytes::from(argument.trim_ascii()));

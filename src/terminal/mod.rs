@@ -8,7 +8,7 @@ use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
 use jiff::tz::TimeZone;
-use qyard_model::{Reason, State, Tally, Time};
+use qyard_model::{Reason, State, Time};
 
 pub(crate) use progress::ProgressBar;
 pub(crate) use table::Table;
@@ -40,7 +40,7 @@ pub(crate) fn style_of(state: State) -> Style {
         State::Failed => AnsiColor::Red.on_default(),
         State::Held | State::Suspended => AnsiColor::Yellow.on_default(),
         State::Cancelled => Style::new().dimmed(),
-        State::Waiting | State::Queued => Style::new(),
+        State::Waiting | State::Queued | State::Routing => Style::new(),
     }
 }
 
@@ -57,16 +57,6 @@ pub(crate) fn remark(reason: Option<Reason>, exit_code: Option<u8>, signal: Opti
         (None, _, Some(signal)) => qyard_host::signal_name(signal),
         _ => String::new(),
     }
-}
-
-/// `3 running, 90 succeeded, 7 failed`.
-pub(crate) fn describe_tally(mut tally: Tally) -> String {
-    use State::*;
-    let counts =
-        [Running, Suspended, Queued, Held, Succeeded, Failed, Cancelled].map(|state| (*tally.of(state), state));
-    let parts: Vec<_> =
-        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}")).collect();
-    parts.join(", ")
 }
 
 /// What follows a count of tasks done, such as `, 2 failed, 1 held`.

@@ -42,6 +42,14 @@ impl Table {
         self.styles.push(style);
     }
 
+    /// Leaves the column out if all its cells say what goes without saying.
+    pub(crate) fn drop_if_all(&mut self, heading: &str, usual: &str) {
+        let column = self.headings.iter().position(|own| *own == heading);
+        if let Some(column) = column.filter(|column| (1..=self.rows()).all(|row| self.cell(row, *column).0 == usual)) {
+            self.widths[column] = 0;
+        }
+    }
+
     /// Columns with nothing in them are left out. On a terminal, the last is cut to fit.
     pub(crate) fn print(&self) -> io::Result<()> {
         let (room, has_colour) = (qyard_host::terminal::columns(io::stdout()), super::has_colour());

@@ -2,16 +2,12 @@ use serde_json::json;
 
 use crate::yard::{GATED, Yard};
 
-fn blocker(yard: &Yard, id: &str) -> String {
-    yard.json(&format!("qyard why {id} --json"))["blocker"].as_str().unwrap_or("none").into()
-}
-
 #[test]
 fn a_short_job_passes_a_wide_one_that_it_cannot_delay() {
     let yard = Yard::with_cpus(2);
     yard.ok(&format!("qyard submit --time 1h {GATED}; qyard submit --cpus 2 true"));
     yard.ok("qyard submit true; qyard submit --time 2h true; qyard run --time 30m true");
-    assert_eq!(["2", "3", "4"].map(|id| blocker(&yard, id)), ["cpus", "reservation", "reservation"]);
+    assert_eq!(["2", "3", "4"].map(|id| yard.blocker(id)), ["cpus", "reservation", "reservation"]);
 
     let (why, started) = (yard.json("qyard why 2 --json"), yard.show("1")["started_at"].clone());
     let [expected, started] =
@@ -48,7 +44,7 @@ fn every_resource_is_booked_and_holds_up_only_those_who_need_it() {
     yard.ok(&format!("qyard submit --memory 600M --resource licence=1 --class fast {GATED}"));
     yard.ok("qyard submit --memory 600M true; qyard submit --resource licence=2 true; qyard submit --resource licence=1 true");
     yard.ok("qyard run --memory 400M true");
-    assert_eq!(["1", "2", "3", "4"].map(|id| blocker(&yard, id)), ["none", "memory", "resource", "reservation"]);
+    assert_eq!(["1", "2", "3", "4"].map(|id| yard.blocker(id)), ["none", "memory", "resource", "reservation"]);
     assert!(yard.ok("qyard").contains("7 of 8 CPUs, 424 MiB of 1 GiB, 1 of 2 licence free"));
     yard.ok("qyard modify 2 --memory 100M; qyard wait 2; touch gate; qyard wait --all");
 
@@ -63,7 +59,7 @@ fn every_resource_is_booked_and_holds_up_only_those_who_need_it() {
 fn why_names_what_is_not_about_resources_too() {
     let yard = Yard::with_cpus(2);
     yard.ok(&format!("qyard submit --hold true; qyard submit --after 1 true; qyard submit --at +1h true; qyard submit --array 1-2%1 {GATED}"));
-    assert_eq!(["1", "2", "3", "4"].map(|id| blocker(&yard, id)), ["hold", "dependency", "start_time", "at_once"]);
+    assert_eq!(["1", "2", "3", "4"].map(|id| yard.blocker(id)), ["hold", "dependency", "start_time", "at_once"]);
     assert!(yard.ok("qyard why 2").contains("release job 1 first"));
 }
 
@@ -85,4 +81,35 @@ fn a_stream_of_short_tasks_does_not_starve_a_wide_job_with_the_same_command() {
     let yard = Yard::with_cpus(2);
     yard.ok(&format!("qyard submit --time 1h {GATED}; qyard submit --cpus 2 true"));
     yard.ok("qyard submit --array 1-10000000%1 --time 1m true; qyard wait 3_50; touch gate; timeout 50 qyard wait 2");
+}
+
+#[test]
+fn why_foretells_the_start_of_a_job_that_is_not_first() {
+    let yard = Yard::with_cpus(1);
+    yard.ok(&format!(
+        "qyard submit --time 1h {GATED}; qyard submit --time 2h --array 1-2 true; qyard submit true; qyard submit true"
+    ));
+    yard.reaches("1", "running");
+    let [expected, started] = [&yard.json("qyard why 3 --json")["expected_start"], &yard.show("1")["started_at"]]
+        .map(|at| at.as_str().unwrap().parse::<jiff::Timestamp>().unwrap());
+    assert_eq!(expected.duration_since(started).as_hours(), 5);
+    assert_eq!(yard.json("qyard why 4 --json")["expected_start"], json!(null));
+}
+
+#[test]
+fn a_job_behind_thousands_of_blocked_ones_still_starts() {
+    let yard = Yard::new();
+    yard.serve("qyard serve --cpus 2 --memory 100G --resource licence=1");
+    yard.ok(&format!("qyard submit --resource licence=1 {GATED}"));
+    let mut client =
+        qyard_client::Client::new(std::os::unix::net::UnixStream::connect(yard.home.join("run/daemon.sock")).unwrap());
+    for mebibytes in 100u64..2200 {
+        let options = json!({ "folder": "/", "memory_bytes": mebibytes << 20u64, "resources": { "licence": 1 } });
+        client
+            .submit(&serde_json::from_value(json!({ "command": ["/bin/true"], "options": options })).unwrap())
+            .unwrap();
+    }
+    yard.ok("timeout 50 qyard run true");
+    assert_eq!(yard.json("qyard why 2101 --json")["position"], 2100);
+    yard.ok("qyard cancel 10-2090; touch gate; qyard wait 2-9 2091-2101");
 }

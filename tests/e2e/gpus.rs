@@ -67,7 +67,7 @@ fn a_card_in_use_from_outside_is_passed_over_but_not_for_our_own_job() {
 fn cards_can_be_declared_by_hand() {
     let yard = Yard::new();
     yard.serve("qyard serve --gpu-list none");
-    yard.says("qyard submit --gpus 1 true", 1, "qyard serve --gpu-list");
+    yard.says("qyard submit --gpus 1 true", 1, "qyard config set host.gpus");
     yard.ok("qyard daemon stop");
     yard.serve("qyard serve --gpu-list 70:big,71:small");
     assert_eq!(yard.ok(&format!("qyard run --gpus small:1 {SAY}")), "71");

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod backfill;
+mod configuration;
 mod control;
 mod crashes;
 mod daemon;
@@ -9,10 +10,19 @@ mod dependencies;
 mod faults;
 mod foreground;
 mod gpus;
+mod lab;
 mod limits;
+mod notices;
 mod output;
+mod pipes;
 mod processes;
+mod queues;
+mod quotas;
 mod scheduling;
 mod scripts;
+mod service;
+mod sharing;
 mod submission;
+mod trust;
+mod upgrade;
 mod yard;

@@ -20,6 +20,8 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct card **card) { *card = 
 int nvmlDeviceGetUUID(struct card *card, char *out, unsigned size) { snprintf(out, size, "%s", card->uuid); return SUCCESS; }
 int nvmlDeviceGetName(struct card *card, char *out, unsigned size) { snprintf(out, size, "%s", card->name); return SUCCESS; }
 
+int nvmlDeviceGetMinorNumber(struct card *card, unsigned *minor) { *minor = card - cards; return SUCCESS; }
+
 int nvmlDeviceGetPciInfo_v3(struct card *card, struct pci *pci) {
     memset(pci, 0, sizeof *pci);
     pci->bus = card->bus;

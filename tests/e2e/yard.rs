@@ -73,8 +73,8 @@ impl Yard {
     }
 
     pub(crate) fn shell(&self, script: &str) -> Command {
-        let path =
-            format!("{}:/usr/local/bin:/usr/bin:/bin:/usr/sbin", Path::new(&program()).parent().unwrap().display());
+        let (own, built) = (self.path("bin"), Path::new(&program()).parent().unwrap().to_owned());
+        let path = format!("{}:{}:/usr/local/bin:/usr/bin:/bin:/usr/sbin", own.display(), built.display());
         let mut command = Command::new("bash");
         command.args(["-e", "-c", script]).current_dir(self.path("")).stdin(Stdio::null());
         command.env_clear().env("PATH", path).env("QYARD_HOME", &self.home).env("HOME", self.path(""));
@@ -132,6 +132,19 @@ impl Yard {
         self.show(id)
     }
 
+    /// What `why` names, or `none`.
+    #[track_caller]
+    pub(crate) fn blocker(&self, id: &str) -> String {
+        self.json(&format!("qyard why {id} --json"))["blocker"].as_str().unwrap_or("none").into()
+    }
+
+    pub(crate) fn write_program(&self, name: &str, script: &str) -> String {
+        // By another process: while this one has it open, any of its children could keep it from being run.
+        self.write("program.txt", format!("#!/bin/sh\n{script}\n"));
+        self.ok(&format!("install -m 755 program.txt {name}"));
+        self.path(name).display().to_string()
+    }
+
     /// Submits, and gives the output of the job, which must succeed.
     #[track_caller]
     pub(crate) fn output_of(&self, submit: &str) -> String {
@@ -176,8 +189,11 @@ impl Yard {
 
 impl Drop for Yard {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the daemon's log:\n{}", self.read("state/log/daemon.log"));
+        }
         if self.home.exists() {
-            self.run("qyard cancel --all || true; timeout 20 qyard wait --all || true; qyard daemon stop");
+            self.run("qyard cancel --user '*' || true; timeout 20 qyard wait --user '*' || true; qyard daemon stop");
         }
         for mut daemon in self.served.get_mut().unwrap().drain(..) {
             let _ = daemon.kill().and(daemon.wait());

@@ -9,9 +9,10 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use qyard_model::api::{
-    Control, ControlResult, JobDetail, Listing, OutputQuery, Progress, Prune, Pruned, Selection, Status, Submission,
-    Submitted, TaskQuery, TaskRow, Why,
+    Control, ControlResult, JobDetail, Listing, OutputQuery, Progress, Prune, Pruned, QueueRow, Reconfiguration,
+    Reconfigured, Selection, Status, Submission, Submitted, TaskQuery, TaskRow, Why,
 };
+use qyard_model::config::Document;
 use qyard_model::{JobId, Refusal, Target};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -125,6 +126,18 @@ impl Client {
             }
         }
         if last.done { Ok(last) } else { Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()) }
+    }
+
+    pub fn config(&mut self) -> Result<Document> {
+        parse(self.get("/v1/config", &())?)
+    }
+
+    pub fn reconfigure(&mut self, change: &Reconfiguration) -> Result<Reconfigured> {
+        parse(self.post("/v1/config", change)?)
+    }
+
+    pub fn queues(&mut self) -> Result<Vec<QueueRow>> {
+        parse(self.get("/v1/queues", &())?)
     }
 
     pub fn status(&mut self) -> Result<Status> {

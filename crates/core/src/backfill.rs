@@ -1,17 +1,22 @@
-//! Letting jobs pass one that does not fit yet, without ever delaying it for good.
+//! Whether a job may start now, and letting jobs pass one that may not without delaying it for good.
 //!
 //! A blocked job reserves the moment at which enough running tasks will have ended. Another may
 //! start before it if that one ends by then, or fits beside it then. Where time limits do not
 //! tell that moment, the tasks that have run longest are taken to end first. Whatever passes is
 //! younger than those, so the blocked job never comes to wait for it.
+//!
+//! A job that a cap blocks reserves under that cap alone, so that it keeps no CPU from anyone else.
+
+use std::collections::VecDeque;
 
 use qyard_model::ledger::{Job, Place};
 use qyard_model::{Allocation, Demand, JobId, Time};
 
 use crate::Core;
-use crate::jobs::rank;
+use crate::caps::{Party, Tab};
+use crate::lineup::Rank;
 use crate::pool::{Pool, Shortage};
-use crate::ready::Rank;
+use crate::ready::Gate;
 
 pub(crate) struct Reservation {
     pub(crate) rank: Rank,
@@ -20,21 +25,31 @@ pub(crate) struct Reservation {
     pub(crate) at: Option<Time>,
     /// The running jobs whose end it waits for.
     pub(crate) waits_for: Vec<JobId>,
-    /// What is free when they have ended.
-    then: Pool,
+    /// What is free of the host when they have ended. `None` if it is under one cap alone.
+    then: Option<Pool>,
+    /// What it will leave over under its caps.
+    spare: Vec<(Tab, i64)>,
 }
 
-pub(crate) enum Denial<'a> {
-    Short(Shortage),
-    /// It fits, but would delay the job that has this.
-    Reserved(&'a Reservation),
+pub(crate) struct Denial {
+    pub(crate) gate: Gate,
+    /// If it fits: the job that it would delay, and the latest that this one starts.
+    pub(crate) delays: Option<(JobId, Option<Time>)>,
 }
 
-struct Occupant<'a> {
-    job: JobId,
-    since: Time,
-    until: Option<Time>,
-    allocation: &'a Allocation,
+impl From<Gate> for Denial {
+    fn from(gate: Gate) -> Self {
+        Self { gate, delays: None }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Occupant {
+    pub(crate) job: JobId,
+    pub(crate) party: Party,
+    pub(crate) since: Time,
+    pub(crate) until: Option<Time>,
+    pub(crate) allocation: Allocation,
 }
 
 impl Reservation {
@@ -42,18 +57,37 @@ impl Reservation {
         self.at.zip(end).is_some_and(|(at, end)| end <= at)
     }
 
-    fn allows(&self, allocation: &Allocation, end: Option<Time>) -> bool {
-        self.is_over_before(end) || {
-            let mut then = self.then.clone();
+    fn denial(&self, gate: Gate) -> Denial {
+        Denial { gate, delays: Some((self.rank.job(), self.at)) }
+    }
+
+    fn allows(&self, allocation: &Allocation, charges: &[(Tab, i64)], end: Option<Time>) -> bool {
+        let is_spare = |(tab, amount): &(Tab, i64)| self.spare.iter().all(|(own, spare)| own != tab || amount <= spare);
+        let fits_beside = |then: &Pool| {
+            let mut then = then.clone();
             then.take(allocation);
             then.place(&self.demand).is_ok()
+        };
+        self.is_over_before(end) || (charges.iter().all(is_spare) && self.then.as_ref().is_none_or(fits_beside))
+    }
+
+    fn add_spare(&mut self, charges: impl Iterator<Item = (Tab, i64)>) {
+        for (tab, amount) in charges {
+            self.spare.iter_mut().filter(|(own, _)| *own == tab).for_each(|(_, spare)| *spare += amount);
         }
     }
 
-    pub(crate) fn note_start(&mut self, allocation: &Allocation, end: Option<Time>) {
+    pub(crate) fn note_start(&mut self, allocation: &Allocation, charges: &[(Tab, i64)], end: Option<Time>) {
         if !self.is_over_before(end) {
-            self.then.take(allocation);
+            self.then.iter_mut().for_each(|then| then.take(allocation));
+            self.add_spare(charges.iter().map(|(tab, amount)| (*tab, -amount)));
         }
+    }
+
+    /// What it would still be blocked by.
+    fn lack(&self) -> Option<Gate> {
+        let cap = self.spare.iter().find(|(_, spare)| *spare < 0).map(|(tab, _)| Gate::Cap(*tab));
+        cap.or_else(|| self.then.as_ref()?.place(&self.demand).err().map(Gate::Short))
     }
 }
 
@@ -62,16 +96,34 @@ pub(crate) fn latest_end(job: &Job, start: Time) -> Option<Time> {
 }
 
 impl Core {
+    /// The gate that no end of a task would open.
+    pub(crate) fn bar_to(&self, party: Party) -> Option<Gate> {
+        if self.config.queues.get(&party.queue).is_none_or(|queue| queue.is_paused) {
+            return Some(Gate::Queue(party.queue));
+        }
+        self.users.bar_to(party.owner).map(|_| Gate::User(party.owner))
+    }
+
     /// What the job can have now without delaying those ahead of it.
-    pub(crate) fn admit_now(&self, now: Time, job: &Job) -> Result<Allocation, Denial<'_>> {
-        let (demand, end) = (&job.settings.demand, latest_end(job, now));
+    pub(crate) fn admit_now(&self, now: Time, job: &Job) -> Result<Allocation, Denial> {
+        let (party, demand, tabs) = (Party::of(job), &job.settings.demand, &self.lanes.tabs);
+        if let Some(gate) = self.bar_to(party).or_else(|| tabs.first_full(party, demand).map(Gate::Cap)) {
+            return Err(gate.into());
+        }
+        let (rank, end, charges) = (self.rank(job), latest_end(job, now), Vec::from_iter(tabs.charges(party, demand)));
+        for &(tab, _) in &charges {
+            let first = self.ready.first_at(&Gate::Cap(tab)).filter(|first| first.is_ahead_of(rank));
+            let claim = first.and_then(|first| self.reserve(now, &self.jobs[&first.job()].job, None, Some(tab)));
+            if let Some(claim) = claim.filter(|claim| !claim.allows(&Allocation::default(), &charges, end)) {
+                return Err(claim.denial(Gate::Cap(tab)));
+            }
+        }
+
         let objection = |allocation: &Allocation| {
-            self.reservations
-                .iter()
-                .take_while(|ahead| ahead.rank < rank(job))
-                .find(|ahead| !ahead.allows(allocation, end))
+            let mut ahead = self.reservations.iter().filter(|ahead| ahead.rank.is_ahead_of(rank));
+            ahead.find(|ahead| !ahead.allows(allocation, &charges, end))
         };
-        let best = self.lanes.free.place(demand).map_err(Denial::Short)?;
+        let best = self.lanes.free.place(demand).map_err(Gate::Short)?;
         let Some(reservation) = objection(&best) else { return Ok(best) };
         // The card that suits it best may be the very one that is waited for.
         let (mut rest, mut tried) = (self.lanes.free.clone(), best);
@@ -83,44 +135,81 @@ impl Core {
             }
             tried = other;
         }
-        Err(Denial::Reserved(reservation))
+        Err(reservation.denial(Gate::Reserved))
+    }
+
+    /// Whether the end of such a task makes room for those that wait at the gate.
+    pub(crate) fn eases(&self, party: Party, demand: &Demand, gate: &Gate) -> bool {
+        let extras = demand.extras();
+        match gate {
+            Gate::Queue(_) | Gate::User(_) | Gate::Short(Shortage::Class(_)) => false,
+            Gate::Cap(tab) => self.lanes.tabs.charges(party, demand).any(|(own, _)| own == *tab),
+            Gate::Short(Shortage::Resource(name)) => extras.resources.contains_key(name),
+            Gate::Short(Shortage::Gpus) => extras.gpu_thousandths > 0,
+            Gate::Short(Shortage::Memory) => extras.memory_bytes > 0,
+            Gate::Short(Shortage::Cores) => extras.pin,
+            Gate::Short(Shortage::Cpus) | Gate::Reserved => true,
+        }
     }
 
     /// A job that fits already, and is held up by another's reservation, reserves from when that ends.
     /// `None` if no end of a job would let it start, as when work from outside holds its GPUs.
-    pub(crate) fn reserve(&self, now: Time, job: &Job, held_up_until: Option<Time>) -> Option<Reservation> {
-        let mut occupants = self.occupants(now);
-        let first_fit = |occupants: &mut dyn Iterator<Item = &Occupant>| {
-            let (mut then, mut waits_for, mut at) = (self.lanes.free.clone(), Vec::new(), held_up_until);
-            while then.place(&job.settings.demand).is_err() {
-                let occupant = occupants.next()?;
-                then.give(occupant.allocation);
-                waits_for.push(occupant.job);
-                at = occupant.until;
+    pub(crate) fn reserve(
+        &self,
+        now: Time,
+        job: &Job,
+        held_up_until: Option<Time>,
+        only_under: Option<Tab>,
+    ) -> Option<Reservation> {
+        let (tabs, demand) = (&self.lanes.tabs, &job.settings.demand);
+        let first_fit = |mut occupants: VecDeque<&Occupant>| {
+            let charges =
+                tabs.charges(Party::of(job), demand).filter(|(tab, _)| only_under.is_none_or(|it| it == *tab));
+            let mut new = Reservation {
+                rank: self.rank(job),
+                demand: demand.clone(),
+                at: held_up_until,
+                waits_for: Vec::new(),
+                then: only_under.is_none().then(|| self.lanes.free.clone()),
+                spare: charges.map(|(tab, amount)| (tab, tabs.room(tab) - amount)).collect(),
+            };
+            let count_out = |new: &mut Reservation, gone: &Occupant| {
+                new.then.iter_mut().for_each(|then| then.give(&gone.allocation));
+                new.add_spare(tabs.charges(gone.party, &gone.allocation.demand));
+            };
+            while let Some(gate) = new.lack() {
+                let next = occupants.iter().position(|next| self.eases(next.party, &next.allocation.demand, &gate));
+                let occupant = occupants.remove(next?)?;
+                count_out(&mut new, occupant);
+                new.waits_for.push(occupant.job);
+                new.at = new.at.max(occupant.until);
             }
-            Some(Reservation { rank: rank(job), demand: job.settings.demand.clone(), at, waits_for, then })
+            for other in occupants {
+                if new.is_over_before(other.until) {
+                    count_out(&mut new, other);
+                }
+            }
+            Some(new)
         };
+        let mut occupants = self.occupants(now);
         occupants.sort_by_key(|occupant| occupant.until);
-        first_fit(&mut occupants.iter().filter(|occupant| occupant.until.is_some())).or_else(|| {
+        first_fit(occupants.iter().filter(|occupant| occupant.until.is_some()).collect()).or_else(|| {
             occupants.sort_by_key(|occupant| occupant.since);
-            first_fit(&mut occupants.iter()).map(|reservation| Reservation { at: None, ..reservation })
+            occupants.iter_mut().for_each(|occupant| occupant.until = None);
+            first_fit(occupants.iter().collect()).map(|reservation| Reservation { at: None, ..reservation })
         })
     }
 
-    fn occupants(&self, now: Time) -> Vec<Occupant<'_>> {
+    pub(crate) fn occupants(&self, now: Time) -> Vec<Occupant> {
         let occupants = self.lanes.iter().filter_map(|(_, lane)| {
-            let span = &self.spans[lane.spans.first()?];
+            let (span, booking) = (&self.spans[lane.spans.first()?], lane.booked()?);
             let (since, is_counting) = match span.place {
                 Place::Running { since, suspended, .. } => (since, !suspended),
                 _ => (now, true),
             };
-            let until = latest_end(&self.jobs[&span.job].job, since).filter(|_| is_counting);
-            Some(Occupant {
-                job: span.job,
-                since,
-                until: until.map(|until| until.max(now)),
-                allocation: lane.allocation.as_ref()?,
-            })
+            let until =
+                latest_end(&self.jobs[&span.job].job, since).filter(|_| is_counting).map(|until| until.max(now));
+            Some(Occupant { job: span.job, party: booking.party, since, until, allocation: booking.allocation.clone() })
         });
         occupants.collect()
     }

@@ -1,12 +1,10 @@
-//! Commands on existing jobs: cancel, hold, release, suspend, resume and modify.
+//! Commands on existing jobs. Who may give them has been checked, but for what depends on the job's state.
 
-use std::collections::BTreeMap;
+use qyard_model::api::{ControlResult, EventKind, Retry};
+use qyard_model::ledger::{History, Place, Scope};
+use qyard_model::{JobId, QueueId, Reason, Refusal, Role, State, Tasks, Time};
 
-use qyard_model::api::{Amendment, ControlResult, EventKind, JobOptions, Retry};
-use qyard_model::ledger::{Change, Dependency, History, Place, Scope};
-use qyard_model::{JobId, Reason, Refusal, State, Tasks, Time};
-
-use crate::{Core, Effect, Ticket};
+use crate::{Actor, Core, Effect, Modification, Ticket};
 
 #[derive(Clone, Debug)]
 pub enum Command {
@@ -17,19 +15,13 @@ pub enum Command {
     Resume,
     Retry(Retry),
     Modify(Box<Modification>),
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Modification {
-    pub options: JobOptions,
-    /// Replaces the job's own.
-    pub dependencies: Option<Vec<Dependency>>,
-    pub amendments: BTreeMap<JobId, Amendment>,
+    Move(QueueId),
 }
 
 /// A command that waits for shepherds to say which of its tasks have started.
 pub(crate) struct Parked {
     ticket: Ticket,
+    actor: Actor,
     command: Command,
     scopes: Vec<Scope>,
     result: ControlResult,
@@ -41,16 +33,17 @@ impl Core {
         &mut self,
         now: Time,
         ticket: Ticket,
+        actor: Actor,
         command: Command,
         scopes: Vec<Scope>,
         history: &dyn History,
     ) -> Result<(), Refusal> {
         if let Command::Retry(retry) = &command {
-            let result = self.retry(now, retry, &scopes, history);
+            let result = self.retry(now, &actor, retry, &scopes, history);
             self.effects.push(Effect::Answer(ticket, result));
             return Ok(());
         }
-        self.carry_out(now, Parked { ticket, command, scopes, result: ControlResult::default() }, history)
+        self.carry_out(now, Parked { ticket, actor, command, scopes, result: ControlResult::default() }, history)
     }
 
     pub(crate) fn resume_parked(&mut self, now: Time, history: &dyn History) -> Result<(), Refusal> {
@@ -73,7 +66,7 @@ impl Core {
                 work.scopes.push(scope);
                 continue;
             }
-            match self.apply(now, &work.command, &scope, history) {
+            match self.apply(now, &work.actor, &work.command, &scope, history) {
                 Ok(true) => work.result.changed.push(scope.job),
                 Ok(false) if scope.named => {
                     work.result.refused.push(self.inapplicable(&work.command, &scope, history)?)
@@ -109,10 +102,24 @@ impl Core {
     }
 
     /// Says whether the command found anything to apply to.
-    fn apply(&mut self, now: Time, command: &Command, scope: &Scope, history: &dyn History) -> Result<bool, Refusal> {
+    fn apply(
+        &mut self,
+        now: Time,
+        actor: &Actor,
+        command: &Command,
+        scope: &Scope,
+        history: &dyn History,
+    ) -> Result<bool, Refusal> {
         let job = scope.job;
         if self.jobs.get(&job).is_none_or(|entry| entry.job.state.is_final()) {
             return Ok(false);
+        }
+        let qyard_model::ledger::Job { owner, locked, .. } = self.jobs[&job].job;
+        let is_undoing = matches!(command, Command::Release | Command::Resume);
+        if is_undoing && locked && actor.role == Role::User {
+            return Err(Refusal::forbidden(format!(
+                "an operator has stopped job {job}, and only one can let it go on"
+            )));
         }
         let kind = match command {
             Command::Cancel => EventKind::CancelRequested,
@@ -121,18 +128,26 @@ impl Core {
             Command::Suspend => EventKind::Suspended,
             Command::Resume => EventKind::Resumed,
             Command::Retry(_) => return Ok(false),
-            Command::Modify(modification) => return self.modify(now, modification, scope, history),
+            Command::Modify(_) | Command::Move(_) if !scope.is_whole() => {
+                return Err(Refusal::invalid(format!("tasks cannot be changed one by one; name job {job} as a whole")));
+            }
+            Command::Modify(change) => return self.modify(now, actor, change, job, history).map(|()| true),
+            Command::Move(queue) => return self.move_job(now, actor, (job, *queue), history).map(|()| true),
         };
         let mut applied = false;
         for &tasks in &scope.tasks {
             let paused = scope.is_whole() && self.pause(command, job);
             let ended = matches!(command, Command::Cancel) && self.end_unstarted(now, job, tasks, Reason::Cancelled);
             if self.move_spans(command, job, tasks) | paused | ended {
-                self.note(now, job, kind, Some(tasks).filter(|_| !scope.is_whole()));
+                self.note(now, job, kind, Some(tasks).filter(|_| !scope.is_whole()), actor.signature(owner));
                 applied = true;
             }
         }
         if applied {
+            let stored = &mut self.entry_mut(job).job;
+            let is_stopped = stored.paused || stored.tally.held + stored.tally.suspended > 0;
+            let is_imposed = matches!(command, Command::Hold | Command::Suspend) && actor.account.user != owner;
+            stored.locked = is_stopped && (locked || is_imposed);
             self.touch(now, job);
         }
         Ok(applied)
@@ -161,58 +176,6 @@ impl Core {
         !moves.is_empty()
     }
 
-    fn modify(
-        &mut self,
-        now: Time,
-        change: &Modification,
-        scope: &Scope,
-        history: &dyn History,
-    ) -> Result<bool, Refusal> {
-        let id = scope.job;
-        let job = &self.jobs[&id].job;
-        if !scope.is_whole() {
-            return Err(Refusal::invalid(format!("tasks cannot be modified one by one; modify job {id} as a whole")));
-        }
-        if change.options.affects_launch() && job.tally.queued + job.tally.held == 0 {
-            return Err(Refusal::conflict(format!(
-                "job {id} has started, so only its name, priority, time limit and retries can change"
-            )));
-        }
-        if change.options.moves_files() && job.started_at.is_some() {
-            return Err(Refusal::conflict(format!(
-                "tasks of job {id} have started, so its folder and files cannot change"
-            )));
-        }
-        if change.options.at_once.is_some() && job.tally.total() == 1 {
-            return Err(Refusal::invalid(format!("job {id} has one task, so there is no limit on tasks at once")));
-        }
-        let settings = change.options.settings(&job.settings)?;
-        if change.options.changes_demand() {
-            self.check_fits(&settings)?;
-        }
-        let verdicts =
-            change.dependencies.as_ref().map(|dependencies| self.judge(id, dependencies, history)).transpose()?;
-
-        self.undefer(id);
-        self.list(id, false);
-        self.entry_mut(id).job.settings = settings;
-        self.defer(now, id);
-        if let Some(amendment) = change.amendments.get(&id) {
-            self.changes.push(Change::Amended(id, Box::new(amendment.clone())));
-        }
-        if let Some(verdicts) = verdicts {
-            self.dependencies.clear(id);
-            self.changes.push(Change::DependenciesCleared(id));
-            self.depend(now, id, verdicts);
-        }
-        for (span, _) in self.spans_within(id, Tasks::ALL).collect::<Vec<_>>() {
-            self.steer(span);
-        }
-        self.note(now, id, EventKind::Modified, None);
-        self.touch(now, id);
-        Ok(true)
-    }
-
     pub(crate) fn inapplicable(
         &self,
         command: &Command,
@@ -231,6 +194,7 @@ impl Core {
             Command::Resume => ("resume", "suspended"),
             Command::Retry(_) => ("retry", "finished in the state asked for"),
             Command::Modify(_) => ("modify", "unfinished"),
+            Command::Move(_) => ("move", "unfinished"),
         };
         if !scope.is_whole() {
             return Ok(Refusal::conflict(format!("cannot {verb} those tasks of job {id}: none is {fitting}")));

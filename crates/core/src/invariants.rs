@@ -1,13 +1,29 @@
 //! A slow check that the indexes agree with the records, for simulations.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use qyard_model::ledger::Place;
-use qyard_model::{Tally, Tasks};
+use qyard_model::{Tally, Tasks, Time};
 
 use crate::Core;
+use crate::caps::{Party, Tabs};
+use crate::ready::Gate;
 
 impl Core {
+    /// After a pass, no job may be left parked at a gate that has room for it.
+    ///
+    /// # Panics
+    /// If the core has a bug.
+    pub fn check_none_is_overlooked(&self, now: Time) {
+        if self.ready.first().is_some() {
+            // It may be the one that is to wake the next.
+            return;
+        }
+        for (gate, first) in self.ready.kept_out().filter(|(gate, _)| **gate != Gate::Reserved) {
+            assert!(self.admit_now(now, &self.jobs[&first.job()].job).is_err(), "{first:?} is overlooked at {gate:?}");
+        }
+    }
+
     /// # Panics
     /// If the core has a bug.
     pub fn check_invariants(&self) {
@@ -32,9 +48,21 @@ impl Core {
         for (id, lane) in self.lanes.iter() {
             assert_eq!(lane.tasks, lane_tasks.remove(&id).unwrap_or(0), "tasks of {id:?}");
             assert!(lane.tasks <= qyard_model::shepherd::WINDOW, "{id:?} holds more than its journal can");
-            cpus += lane.booked().map_or(0, |allocation| allocation.demand.cpus);
+            cpus += lane.booked().map_or(0, |booking| booking.allocation.demand.cpus);
         }
         assert!(lane_tasks.is_empty(), "tasks are granted to no lane");
         assert_eq!(cpus, self.cpus_in_use());
+
+        let listed = self.jobs.iter().filter(|(_, entry)| entry.is_listed).map(|(id, _)| *id);
+        assert_eq!(BTreeSet::from_iter(self.ready.all().map(|(rank, _)| rank.job())), listed.collect());
+        let mut tabs = Tabs::new(self.config.clone());
+        let unfinished = || self.jobs.values().map(|entry| &entry.job).filter(|job| !job.state.is_final());
+        unfinished().for_each(|job| tabs.count_job(Party::of(job), 1));
+        for booking in self.lanes.iter().filter_map(|(_, lane)| lane.booked()) {
+            tabs.count_task(booking.party, &booking.allocation.demand, 1);
+        }
+        for (tab, cap) in unfinished().flat_map(|job| tabs.of(Party::of(job))) {
+            assert_eq!(tabs.taken(tab), self.lanes.tabs.taken(tab), "the sum under {cap:?}");
+        }
     }
 }

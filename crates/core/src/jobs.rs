@@ -1,17 +1,24 @@
 //! A job's way in and out: admission, its state as a whole, and its end.
 
+use std::cmp::Reverse;
+use std::sync::Arc;
+
 use qyard_model::api::EventKind;
 use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Job, Payload, Place, Span};
-
 use qyard_model::{
-    Demand, Indices, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings, State, Tally, Tasks, Time, UserId,
+    Account, Channel, GroupId, Indices, JobId, MailEvent, Notice, Outcome, QueueId, Reason, Refusal, Run, Settings,
+    State, Tally, Tasks, Time,
 };
 
 use crate::Core;
-use crate::ready::Rank;
+use crate::admission::Entrant;
+use crate::caps::Party;
+use crate::lineup::Rank;
+use crate::ready::Shape;
 
 pub struct NewJob {
-    pub owner: UserId,
+    pub owner: Arc<Account>,
+    pub group: GroupId,
     pub queue: QueueId,
     pub settings: Settings,
     pub fingerprint: i64,
@@ -27,26 +34,35 @@ pub(crate) struct Entry {
     /// How many commands wait for its grants to come back. Until then it gets no more.
     pub(crate) parked: u32,
     pub(crate) is_listed: bool,
+    /// Toward the limits on unfinished jobs.
+    pub(crate) is_counted: bool,
+    /// Its start is no news any more.
+    has_begun: bool,
     /// Shepherds report in any order, so the last to report need not be the last to end.
     latest_end: Time,
 }
 
 impl Core {
     pub fn submit(&mut self, now: Time, new: NewJob, history: &dyn History) -> Result<JobId, Refusal> {
-        self.check_fits(&new.settings)?;
+        let party = Party { queue: new.queue, owner: new.owner.user, group: new.group };
+        let (account, amounts) = (Some(&*new.owner), new.payload.spec.amounts(&new.settings));
+        let settings =
+            self.enter(new.queue, &Entrant { party, is_counted: false, account, settings: &new.settings, amounts })?;
         let id = JobId(self.last_job + 1);
         let verdicts = self.judge(id, &new.dependencies, history)?;
         self.last_job = id.0;
         let job = Job {
             id,
-            owner: new.owner,
-            queue: new.queue,
-            settings: new.settings,
+            owner: party.owner,
+            group: party.group,
+            queue: party.queue,
+            settings,
             fingerprint: new.fingerprint,
             state: State::Queued,
             reason: None,
             tally: Tally::default(),
             paused: false,
+            locked: false,
             submitted_at: now,
             started_at: None,
             ended_at: None,
@@ -54,11 +70,12 @@ impl Core {
         };
         let tasks = Tasks { first: 0, last: new.payload.spec.array.as_ref().map_or(1, Indices::count) - 1 };
         self.changes.push(Change::Submitted(Box::new(job.clone()), Box::new(new.payload)));
+        self.introduce(now, new.owner);
         self.admit(now, job);
         let place = if new.hold { Place::Held } else { Place::Queued };
         self.put_span(Span { job: id, tasks, attempt: 1, failures: 0, place });
         if new.hold {
-            self.note(now, id, EventKind::Held, None);
+            self.note(now, id, EventKind::Held, None, None);
         }
         self.depend(now, id, verdicts);
         self.touch(now, id);
@@ -77,19 +94,11 @@ impl Core {
         }
     }
 
-    /// Why the demand can never be met here. A daemon with no CPUs only keeps jobs, and takes any.
-    pub(crate) fn misfit(&self, demand: &Demand) -> Option<String> {
-        let is_plain_fit = !demand.has_extras() && demand.cpus <= self.whole.capacity.cpus;
-        if is_plain_fit || self.whole.capacity.cpus == 0 { None } else { self.whole.misfit(demand) }
-    }
-
-    pub(crate) fn check_fits(&self, settings: &Settings) -> Result<(), Refusal> {
-        self.misfit(&settings.demand).map_or(Ok(()), |misfit| Err(Refusal::invalid(format!("the job {misfit}"))))
-    }
-
     pub(crate) fn admit(&mut self, now: Time, job: Job) {
-        let (id, latest_end) = (job.id, job.submitted_at);
-        self.jobs.insert(id, Box::new(Entry { job, deferred: false, parked: 0, is_listed: false, latest_end }));
+        let (id, latest_end, has_begun) = (job.id, job.submitted_at, job.started_at.is_some() && !job.state.is_final());
+        let entry =
+            Entry { job, deferred: false, parked: 0, is_listed: false, is_counted: false, has_begun, latest_end };
+        self.jobs.insert(id, Box::new(entry));
         self.defer(now, id);
     }
 
@@ -97,8 +106,8 @@ impl Core {
         self.jobs.get_mut(&job).expect("the job is in memory")
     }
 
-    pub(crate) fn note(&mut self, at: Time, job: JobId, kind: EventKind, tasks: Option<Tasks>) {
-        self.changes.push(Change::Event { job, at, kind, tasks });
+    pub(crate) fn note(&mut self, at: Time, job: JobId, kind: EventKind, tasks: Option<Tasks>, detail: Option<String>) {
+        self.changes.push(Change::Event { job, at, kind, tasks, detail });
     }
 
     pub(crate) fn defer(&mut self, now: Time, job: JobId) {
@@ -196,16 +205,35 @@ impl Core {
         while let Some(job) = next {
             self.dirty_jobs.insert(job);
             self.refresh(job);
+            self.notify(job);
             let entry = self.entry_mut(job);
             if entry.job.state.is_final() && entry.job.ended_at.is_none() {
                 entry.job.ended_at = Some(entry.latest_end);
-                entry.job.paused = false;
+                (entry.job.paused, entry.job.locked) = (false, false);
                 let succeeded = entry.job.state == State::Succeeded;
                 self.undefer(job);
                 self.dependencies.job_ended(job, succeeded);
             }
             next = self.settle_next_dependency(now);
         }
+    }
+
+    /// Once when the first task starts, and once when the last has ended.
+    fn notify(&mut self, id: JobId) {
+        let Entry { job, has_begun, .. } = self.entry_mut(id);
+        let (notify, state) = (job.settings.notify, job.state);
+        let begins = job.started_at.is_some() && !std::mem::replace(has_begun, true);
+        let ends = state.is_final() && job.ended_at.is_none();
+        let is_end_mailed = notify.mails_on(MailEvent::End)
+            || (notify.mails_on(MailEvent::Fail) && state != State::Succeeded)
+            || job.reason == Some(Reason::Unroutable);
+        let notices = [
+            (begins && notify.mails_on(MailEvent::Start), Channel::Mail, State::Running),
+            (ends && is_end_mailed, Channel::Mail, state),
+            (ends && notify.has_command(), Channel::Command, state),
+        ];
+        let due = notices.into_iter().filter(|(is_due, ..)| *is_due);
+        self.changes.extend(due.map(|(_, channel, state)| Change::Notice(Notice { job: id, channel, state })));
     }
 
     /// Whether the job's queued tasks may be granted, leaving aside how many run at once.
@@ -219,7 +247,8 @@ impl Core {
         let (state, reason) = self.state_of(entry);
         let is_ready = self.is_eligible(entry)
             && self.first_queued(id).is_some()
-            && self.misfit(&entry.job.settings.demand).is_none()
+            && self.pipe_of(&entry.job).is_none()
+            && self.misfit(Party::of(&entry.job), &entry.job.settings.demand).is_none()
             && entry
                 .job
                 .settings
@@ -228,13 +257,29 @@ impl Core {
         let job = &mut self.entry_mut(id).job;
         (job.state, job.reason) = (state, reason);
         self.list(id, is_ready);
+        self.count(id, !state.is_final());
+        if self.is_passing_through(&self.jobs[&id].job) { self.routes.try_soon(id) } else { self.stop_routing(id) }
     }
 
-    /// A job must be taken off the list before its priority or demand changes.
-    pub(crate) fn list(&mut self, id: JobId, is_ready: bool) {
+    /// A job must be counted out before its queue changes.
+    pub(crate) fn count(&mut self, id: JobId, is_unfinished: bool) {
         let entry = self.jobs.get_mut(&id).expect("the job is in memory");
-        if std::mem::replace(&mut entry.is_listed, is_ready) != is_ready {
-            self.ready.set(&entry.job.settings.demand, rank(&entry.job), is_ready);
+        if std::mem::replace(&mut entry.is_counted, is_unfinished) != is_unfinished {
+            self.lanes.tabs.count_job(Party::of(&entry.job), if is_unfinished { 1 } else { -1 });
+            self.routes.may_have_room |= !is_unfinished;
+        }
+    }
+
+    pub(crate) fn rank(&self, job: &Job) -> Rank {
+        let queue_priority = self.config.queues.get(&job.queue).map_or(0, |queue| queue.priority);
+        Rank { line: (Reverse(queue_priority), job.owner), turn: (Reverse(job.settings.priority), job.id) }
+    }
+
+    /// A job must be taken off the list before its queue, priority or demand changes.
+    pub(crate) fn list(&mut self, id: JobId, is_ready: bool) {
+        if std::mem::replace(&mut self.entry_mut(id).is_listed, is_ready) != is_ready {
+            let job = &self.jobs[&id].job;
+            self.ready.set(&Shape::of(job), self.rank(job), is_ready);
         }
     }
 
@@ -247,16 +292,17 @@ impl Core {
                 (State::Running, None)
             }
             State::Queued if job.paused => (State::Suspended, None),
+            State::Queued if self.pipe_of(job).is_some_and(|pipe| !(pipe.keeps_until_start_time && entry.deferred)) => {
+                (State::Routing, None)
+            }
             State::Queued if self.dependencies.blocks(job.id) => (State::Waiting, Some(Reason::Dependency)),
             State::Queued if entry.deferred => (State::Waiting, Some(Reason::StartTime)),
-            State::Queued if self.misfit(&job.settings.demand).is_some() => (State::Waiting, Some(Reason::TooLarge)),
+            State::Queued if self.misfit(Party::of(job), &job.settings.demand).is_some() => {
+                (State::Waiting, Some(Reason::TooLarge))
+            }
             state => (state, None),
         }
     }
-}
-
-pub(crate) fn rank(job: &Job) -> Rank {
-    (std::cmp::Reverse(job.settings.priority), job.id)
 }
 
 fn severity(outcome: Outcome) -> u8 {

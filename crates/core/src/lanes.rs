@@ -1,12 +1,16 @@
 //! The core's picture of each shepherd: a lane that runs its tasks one after another.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
+use qyard_model::config::Config;
 use qyard_model::ledger::{Span, SpanKey};
 use qyard_model::{Allocation, JobId, ShepherdId, Time};
 
+use crate::caps::{Party, Tabs};
 use crate::pool::Pool;
+use crate::ready::Shape;
 
 /// Work that takes longer is not granted ahead: a commit is a small part of its time.
 const SHORT: Duration = Duration::from_millis(100);
@@ -14,7 +18,7 @@ const SHORT: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub(crate) struct Lane {
     /// Booked for as long as the lane holds any task.
-    pub(crate) allocation: Option<Allocation>,
+    pub(crate) booking: Option<Booking>,
     pub(crate) spans: BTreeSet<SpanKey>,
     pub(crate) tasks: u32,
     /// A recall is on its way, so nothing may be granted until it is answered.
@@ -26,9 +30,19 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
-    pub(crate) fn booked(&self) -> Option<&Allocation> {
-        self.allocation.as_ref().filter(|_| self.tasks > 0)
+    pub(crate) fn booked(&self) -> Option<&Booking> {
+        self.booking.as_ref().filter(|_| self.tasks > 0)
     }
+
+    pub(crate) fn shape(&self) -> Option<Shape> {
+        self.booking.as_ref().map(|booking| Shape { party: booking.party, demand: booking.allocation.demand.clone() })
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Booking {
+    pub(crate) party: Party,
+    pub(crate) allocation: Allocation,
 }
 
 /// How quickly the lane has lately been running one kind of work.
@@ -44,6 +58,9 @@ pub(crate) struct Lanes {
     lanes: BTreeMap<ShepherdId, Lane>,
     last_id: i64,
     pub(crate) free: Pool,
+    pub(crate) tabs: Tabs,
+    /// What lanes have given up since the last pass.
+    released: BTreeMap<ShepherdId, Shape>,
     idle: BTreeSet<ShepherdId>,
     /// Busy lanes that run short work or hold more than one task: all that a pass looks at.
     quick: BTreeSet<ShepherdId>,
@@ -52,10 +69,31 @@ pub(crate) struct Lanes {
     holders: BTreeMap<(JobId, ShepherdId), u32>,
 }
 
+impl std::ops::Index<ShepherdId> for Lanes {
+    type Output = Lane;
+
+    fn index(&self, id: ShepherdId) -> &Lane {
+        &self.lanes[&id]
+    }
+}
+
 impl Lanes {
-    pub(crate) fn new(free: Pool) -> Self {
-        let (lanes, idle, quick, stalls, holders) = Default::default();
-        Self { lanes, last_id: 0, free, idle, quick, stalls, holders }
+    pub(crate) fn new(free: Pool, config: Arc<Config>) -> Self {
+        let (lanes, released, idle, quick, stalls, holders) = Default::default();
+        Self { lanes, last_id: 0, free, tabs: Tabs::new(config), released, idle, quick, stalls, holders }
+    }
+
+    /// Books what runs now out of a new capacity and new caps.
+    pub(crate) fn reset(&mut self, whole: Pool, config: Arc<Config>) {
+        (self.free, self.tabs) = (whole, Tabs::new(config));
+        for Booking { party, allocation } in self.lanes.values().filter_map(Lane::booked) {
+            self.free.take(allocation);
+            self.tabs.count_task(*party, &allocation.demand, 1);
+        }
+    }
+
+    pub(crate) fn take_released(&mut self) -> impl Iterator<Item = Shape> + use<> {
+        std::mem::take(&mut self.released).into_values()
     }
 
     pub(crate) fn get(&self, id: ShepherdId) -> Option<&Lane> {
@@ -102,11 +140,24 @@ impl Lanes {
     }
 
     /// Every change to a lane passes through here, which keeps the totals and indexes true.
+    /// A lane's booking changes only while it holds no task.
     pub(crate) fn update(&mut self, id: ShepherdId, change: impl FnOnce(&mut Lane)) {
         let lane = self.lanes.get_mut(&id).expect("the lane exists");
-        lane.booked().into_iter().for_each(|allocation| self.free.give(allocation));
+        let was_busy = lane.tasks > 0;
         change(lane);
-        lane.booked().into_iter().for_each(|allocation| self.free.take(allocation));
+        match (&lane.booking, was_busy, lane.tasks > 0) {
+            (Some(Booking { party, allocation }), false, true) => {
+                self.free.take(allocation);
+                self.tabs.count_task(*party, &allocation.demand, 1);
+                self.released.remove(&id);
+            }
+            (Some(Booking { party, allocation }), true, false) => {
+                self.free.give(allocation);
+                self.tabs.count_task(*party, &allocation.demand, -1);
+                self.released.extend(lane.shape().map(|shape| (id, shape)));
+            }
+            _ => {}
+        }
         let is_quick = lane.tasks > 1 || (lane.tasks == 1 && lane.pace.streak > 0);
         for (set, belongs) in [(&mut self.idle, lane.tasks == 0 && !lane.recalling), (&mut self.quick, is_quick)] {
             if belongs {

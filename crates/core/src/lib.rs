@@ -4,33 +4,46 @@
 //! [`Effect`]s, to be carried out only once every earlier change is. There is no clock, file,
 //! socket or thread here. After any batch of inputs, call [`Core::advance`].
 
+mod admission;
+mod ahead;
 mod backfill;
+mod caps;
+mod configure;
 mod control;
 mod dependencies;
+mod forecast;
 mod gpus;
 mod invariants;
 mod jobs;
 mod lanes;
+mod lineup;
+mod modify;
 mod pool;
 mod ready;
 mod reports;
 mod restore;
 mod retry;
+mod routing;
 mod schedule;
 mod spans;
+mod users;
 mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use qyard_model::api::ControlResult;
+use qyard_model::config::Config;
 use qyard_model::ledger::{Change, History, Span, SpanKey};
 use qyard_model::shepherd::{AttemptId, Order};
-use qyard_model::{Allocation, JobId, QueueId, Refusal, ShepherdId, Time};
+use qyard_model::{Allocation, GroupId, JobId, QueueId, Refusal, ShepherdId, Time, UserId};
 
-pub use control::{Command, Modification};
+pub use control::Command;
 pub use jobs::NewJob;
+pub use modify::Modification;
 pub use reports::Fate;
+pub use users::{Actor, Bar};
 
 /// Pairs a command with its answer, which may have to wait for a shepherd.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,24 +54,37 @@ pub enum Effect {
     /// Start a shepherd with an empty journal. Unlike the others, do this before the commit: a
     /// durable grant must never name a shepherd that has no journal.
     Hire(ShepherdId),
-    /// An `Order::Grant`, less what has to be read from the store.
-    Grant {
-        shepherd: ShepherdId,
-        first: AttemptId,
-        count: u32,
-        allocation: Allocation,
-        time_limit: Option<Duration>,
-        queue: QueueId,
-    },
+    Grant(Award),
     Order(ShepherdId, Order),
     /// All that its journal says is durable, so the journal can go.
     Forget(ShepherdId),
     Answer(Ticket, ControlResult),
     /// Find out which GPUs work from outside the queue is using, and tell `Core::gpus_probed`.
     ProbeGpus,
+    /// Look the user up, for as long as it takes, and tell `Core::introduce`.
+    LookUp(UserId),
+}
+
+/// An `Order::Grant`, less what has to be read from the store and the configuration.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Award {
+    pub shepherd: ShepherdId,
+    pub first: AttemptId,
+    pub count: u32,
+    pub allocation: Allocation,
+    pub time_limit: Option<Duration>,
+    pub queue: QueueId,
+    pub owner: UserId,
+    pub group: GroupId,
 }
 
 pub struct Core {
+    config: Arc<Config>,
+    has_access_lists: bool,
+    users: users::Users,
+    routes: routing::Routes,
+    /// How many jobs hold a reservation for each thing that the host is short of.
+    depth: usize,
     /// The host with nothing running.
     whole: pool::Pool,
     gpu_watch: gpus::GpuWatch,
@@ -96,13 +122,14 @@ impl Core {
     pub fn advance(&mut self, now: Time, history: &dyn History) -> Result<(), Refusal> {
         self.resume_parked(now, history)?;
         self.reach_start_times(now);
+        self.route(now, history);
         self.schedule(now);
         Ok(())
     }
 
     /// Whether `advance` may consult its `History`, which must then be up to date.
     pub fn needs_history(&self) -> bool {
-        !self.parked.is_empty()
+        !self.parked.is_empty() || self.routes.deadline().is_some()
     }
 
     /// When `advance` is next due if no input comes.
@@ -113,6 +140,7 @@ impl Core {
             .into_iter()
             .chain(self.lanes.next_stall())
             .chain(self.retire_at)
+            .chain(self.routes.deadline())
             .chain(self.gpu_watch.ask_at)
             .min()
     }
@@ -120,6 +148,10 @@ impl Core {
     /// Stops or restarts the starting of jobs. Stopping takes back what was granted ahead.
     pub fn halt(&mut self, halted: bool) {
         self.halted = halted;
+    }
+
+    pub fn set_backfill_depth(&mut self, depth: std::num::NonZeroUsize) {
+        self.depth = depth.get();
     }
 
     /// A slower disk needs more work granted ahead.

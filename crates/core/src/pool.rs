@@ -21,7 +21,7 @@ pub(crate) struct Pool {
 }
 
 /// The first thing that a demand lacks.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Shortage {
     Class(String),
     Resource(String),
@@ -151,22 +151,22 @@ impl Pool {
         let shortage = self.place(demand).err()?;
         let (wanted, has) = self.compare(demand, &shortage);
         let among = |what: &str, names: Vec<&str>, option: &str| match names[..] {
-            [] => format!("`qyard serve {option}` declares {what}"),
+            [] => format!("`qyard config set host.{option}` declares {what}"),
             _ => format!("its {what} are: {}", names.join(", ")),
         };
         let capacity = &self.capacity;
         let nearest = match &shortage {
             Shortage::Class(_) => {
-                among("classes", capacity.classes.iter().map(String::as_str).collect(), "--class NAME")
+                among("classes", capacity.classes.iter().map(String::as_str).collect(), "classes=NAME")
             }
             Shortage::Resource(name) if self.resources.contains_key(name) => {
                 format!("use --resource {name}={has} or less")
             }
             Shortage::Resource(_) => {
-                among("resources", self.resources.keys().map(String::as_str).collect(), "--resource NAME=N")
+                among("resources", self.resources.keys().map(String::as_str).collect(), "resource.NAME=N")
             }
             Shortage::Gpus if has == "0" => {
-                among("GPUs", capacity.gpus.iter().map(|gpu| gpu.model.as_str()).collect(), "--gpu-list 0,1")
+                among("GPUs", capacity.gpus.iter().map(|gpu| gpu.model.as_str()).collect(), "gpus=0,1")
             }
             Shortage::Gpus => {
                 let model = demand.extras().gpu_model.as_ref().map(|model| format!("{model}:")).unwrap_or_default();

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use qyard_model::config::Config;
 use qyard_model::ledger::{History, Snapshot};
 use qyard_model::{Allocation, Capacity, Refusal, ShepherdId, Time};
 
+use crate::caps::Party;
 use crate::dependencies::Verdict;
-use crate::lanes::Lanes;
+use crate::lanes::{Booking, Lanes};
 use crate::pool::Pool;
+use crate::routing::Refused;
 use crate::{Core, MIN_HORIZON};
 
 impl Core {
@@ -17,14 +20,19 @@ impl Core {
     /// New shepherds get ids above those and above `last_shepherd`.
     pub fn restore(
         now: Time,
-        capacity: Capacity,
+        (config, capacity): (Arc<Config>, Arc<Capacity>),
         snapshot: Snapshot,
         journals: &[ShepherdId],
         last_shepherd: ShepherdId,
         history: &dyn History,
     ) -> Result<Self, Refusal> {
-        let whole = Pool::new(Arc::new(capacity));
+        let whole = Pool::new(capacity);
         let mut core = Self {
+            has_access_lists: config.has_access_lists(),
+            config: config.clone(),
+            users: Default::default(),
+            routes: Default::default(),
+            depth: crate::schedule::DEFAULT_DEPTH,
             gpu_watch: Default::default(),
             reservations: Vec::new(),
             halted: false,
@@ -36,7 +44,7 @@ impl Core {
             ready: Default::default(),
             start_times: Default::default(),
             dependencies: Default::default(),
-            lanes: Lanes::new(whole.clone()),
+            lanes: Lanes::new(whole.clone(), config),
             whole,
             retire_at: None,
             parked: Vec::new(),
@@ -49,7 +57,7 @@ impl Core {
         let holders = snapshot.spans.iter().filter_map(|span| span.place.shepherd());
         holders.chain(journals.iter().copied()).for_each(|shepherd| core.lanes.adopt(shepherd));
 
-        let stored: Vec<_> = snapshot.jobs.iter().map(|job| (job.id, job.state, job.reason)).collect();
+        let stored: Vec<_> = snapshot.jobs.iter().map(|job| job.id).collect();
         for mut job in snapshot.jobs {
             // The spans count these in again.
             (job.tally.held, job.tally.queued, job.tally.running, job.tally.suspended) = (0, 0, 0, 0);
@@ -58,10 +66,11 @@ impl Core {
         let mut bookings: BTreeMap<_, _> = snapshot.bookings.into_iter().collect();
         for span in snapshot.spans {
             if let Some(shepherd) = span.place.shepherd() {
-                let asked =
-                    || Allocation { demand: core.jobs[&span.job].job.settings.demand.clone(), ..Allocation::default() };
-                let allocation = bookings.remove(&shepherd).unwrap_or_else(asked);
-                core.lanes.update(shepherd, |lane| _ = lane.allocation.get_or_insert(allocation));
+                let job = &core.jobs[&span.job].job;
+                let asked = || Allocation { demand: job.settings.demand.clone(), ..Allocation::default() };
+                let booking =
+                    Booking { party: Party::of(job), allocation: bookings.remove(&shepherd).unwrap_or_else(asked) };
+                core.lanes.update(shepherd, |lane| _ = lane.booking.get_or_insert(booking));
             }
             core.index_span(span);
         }
@@ -74,13 +83,10 @@ impl Core {
                 verdict => decided.push((job, dependency, verdict)),
             }
         }
-        for (id, state, reason) in stored {
-            core.refresh(id);
-            let job = &core.jobs[&id].job;
-            if (job.state, job.reason) != (state, reason) {
-                core.dirty_jobs.insert(id);
-            }
+        for (job, since) in snapshot.unrouted.into_iter().filter(|(job, _)| stored.binary_search(job).is_ok()) {
+            core.routes.set_refused(job, Some(Refused { since, retry_at: now }));
         }
+        stored.into_iter().for_each(|id| core.review(id));
         for (job, dependency, verdict) in decided {
             core.depend(now, job, vec![(dependency, verdict)]);
             core.touch(now, job);

@@ -6,15 +6,22 @@ use qyard_model::api::{ControlResult, EventKind, Retry};
 use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Job, Place, Scope, Span};
 use qyard_model::{JobId, Outcome, Reason, Refusal, State, Tasks, Time};
 
+use crate::caps::Party;
 use crate::dependencies::Verdict;
-
-use crate::{Command, Core};
+use crate::{Actor, Command, Core};
 
 /// A standing ending, and the parts of it that are to run again.
 type Reopening = (Ending, Vec<Tasks>);
 
 impl Core {
-    pub(crate) fn retry(&mut self, now: Time, retry: &Retry, scopes: &[Scope], history: &dyn History) -> ControlResult {
+    pub(crate) fn retry(
+        &mut self,
+        now: Time,
+        actor: &Actor,
+        retry: &Retry,
+        scopes: &[Scope],
+        history: &dyn History,
+    ) -> ControlResult {
         let mut result = ControlResult::default();
         let mut dependents = BTreeSet::new();
         let mut scopes = scopes.iter().peekable();
@@ -29,7 +36,7 @@ impl Core {
                 },
             };
             let is_dependent = dependents.remove(&job);
-            match self.retry_job(now, retry, job, scope, is_dependent, history) {
+            match self.retry_job(now, (actor, retry), job, scope, is_dependent, history) {
                 Ok(Some((was_asked, more))) => {
                     if was_asked { &mut result.changed } else { &mut result.revived }.push(job);
                     dependents.extend(more);
@@ -45,7 +52,7 @@ impl Core {
     fn retry_job(
         &mut self,
         now: Time,
-        retry: &Retry,
+        (actor, retry): (&Actor, &Retry),
         id: JobId,
         scope: Option<&Scope>,
         is_dependent: bool,
@@ -60,6 +67,15 @@ impl Core {
             return named
                 .map_or(Ok(None), |scope| Err(self.inapplicable(&Command::Retry(retry.clone()), scope, history)?));
         };
+        // Held, the job of a deleted queue can come back to be moved.
+        if is_asked && !(retry.hold && self.queue(stored.queue).is_err()) {
+            let (party, account) =
+                (Party::of(&stored), (actor.account.user == stored.owner).then_some(&*actor.account));
+            let hint = if self.queue(party.queue).is_err() { "; retry it with --hold, and move it" } else { "" };
+            self.check_door(party, account, (!stored.state.is_final()).then_some(party))
+                .map_err(|refusal| Refusal { message: format!("cannot retry job {id}: {refusal}{hint}"), ..refusal })?;
+        }
+        let by = actor.signature(stored.owner).filter(|_| is_asked);
         let ignore_dependencies = is_asked && retry.ignore_dependencies;
         let unmet = if ignore_dependencies { Vec::new() } else { history.unmet(id)? };
         let verdicts = self.judge(id, &unmet, history)?;
@@ -81,7 +97,7 @@ impl Core {
         }
         self.depend(now, id, verdicts);
         let part = scope.filter(|scope| is_asked && !scope.is_whole() && scope.tasks.len() == 1);
-        self.note(now, id, EventKind::Retried, part.map(|scope| scope.tasks[0]));
+        self.note(now, id, EventKind::Retried, part.map(|scope| scope.tasks[0]), by);
         self.touch(now, id);
         Ok(Some((is_asked, dependents)))
     }

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use qyard_model::api::{Blocker, Free, Why};
-use qyard_model::ledger::Job;
+use qyard_model::ledger::{History, Job};
 use qyard_model::units::format_duration;
-use qyard_model::{JobId, Reason, State, Time, WHOLE_GPU};
+use qyard_model::{JobId, State, Time, WHOLE_GPU};
 
-use crate::Core;
-use crate::backfill::Denial;
-use crate::jobs::rank;
+use crate::backfill::Reservation;
+use crate::caps::Party;
+use crate::lineup::Rank;
 use crate::pool::Shortage;
+use crate::ready::Gate;
+use crate::{Bar, Core};
 
 const JOBS_NAMED: usize = 5;
 
@@ -24,7 +26,7 @@ fn name(mut jobs: Vec<JobId>) -> String {
 
 impl Core {
     /// `None` if nothing of the job is left to start.
-    pub fn why(&self, now: Time, id: JobId) -> Option<Why> {
+    pub fn why(&self, now: Time, id: JobId, history: &dyn History) -> Option<Why> {
         let entry = self.jobs.get(&id).filter(|entry| entry.job.tally.queued + entry.job.tally.held > 0)?;
         let job = &entry.job;
         let why = |blocker, message: String| Why {
@@ -36,10 +38,14 @@ impl Core {
             expected_start: None,
         };
         let at_once = job.settings.at_once.unwrap_or(0);
-        Some(if job.tally.queued == 0 {
+        Some(if job.locked && (job.tally.queued == 0 || job.paused) {
+            why(Blocker::Hold, format!("an operator has stopped it; `qyard show {id}` says who"))
+        } else if job.tally.queued == 0 {
             why(Blocker::Hold, format!("it is held; `qyard release {id}` lets it start"))
         } else if job.paused {
             why(Blocker::Hold, format!("it is suspended; `qyard resume {id}` lets it go on"))
+        } else if self.is_passing_through(job) {
+            why(Blocker::Routing, self.why_routing(now, job, history))
         } else if self.dependencies.blocks(id) {
             let awaited: Vec<_> = self.dependencies.of(id).map(|dependency| dependency.on).collect();
             let held = awaited
@@ -52,10 +58,11 @@ impl Core {
         } else if entry.deferred {
             let message = format!("it waits for its start time; `qyard modify {id} --at now` lifts that");
             Why { expected_start: job.settings.start_at, ..why(Blocker::StartTime, message) }
+        } else if let Some((blocker, message)) = self.why_barred(job) {
+            why(blocker, message)
         } else if self.whole.capacity.cpus == 0 {
-            why(Blocker::Host, "the daemon was started with --cpus 0, and runs nothing".into())
-        } else if let Some(misfit) = self.misfit(&job.settings.demand).filter(|_| job.reason == Some(Reason::TooLarge))
-        {
+            why(Blocker::Host, "the daemon has been given no CPUs, by --cpus 0 or host.cpus=0".into())
+        } else if let Some(misfit) = self.misfit(Party::of(job), &job.settings.demand) {
             why(Blocker::TooLarge, format!("it {misfit}"))
         } else if self.halted {
             why(Blocker::Host, "the daemon starts no jobs just now; `qyard daemon status` says why".into())
@@ -67,65 +74,102 @@ impl Core {
                 format!("it may run {at_once} at once, and does; `qyard modify {id} --at-once N` allows more"),
             )
         } else {
-            let (blocker, message, expected_start) = self.why_ready(now, job);
-            Why {
-                position: Some(self.ready.count_before(rank(job)) as u64 + 1),
-                expected_start,
-                ..why(blocker, message)
-            }
+            self.why_ready(now, job)
         })
     }
 
-    fn why_ready(&self, now: Time, job: &Job) -> (Blocker, String, Option<Time>) {
-        let (demand, free) = (&job.settings.demand, &self.lanes.free);
-        let shortage = match self.admit_now(now, job) {
-            Err(Denial::Short(shortage)) => shortage,
-            Ok(_) => {
-                return (Blocker::Turn, "it fits, and is next once the jobs ahead of it have started".into(), None);
-            }
-            Err(Denial::Reserved(reservation)) => {
-                let room = reservation.at.map(|at| at.since(now).as_secs()).filter(|seconds| *seconds > 1);
-                let hint = room
-                    .map(|seconds| {
-                        format!(
-                            "; with --time under {} it could start now",
-                            format_duration(Duration::from_secs(seconds))
-                        )
-                    })
-                    .unwrap_or_default();
-                return (
-                    Blocker::Reservation,
-                    format!("what is free is kept for job {}, which is ahead of it{hint}", reservation.rank.1),
-                    None,
-                );
-            }
+    fn why_routing(&self, now: Time, job: &Job, history: &dyn History) -> String {
+        let name = self.config.queue_names.name(job.queue);
+        let (Some(pipe), Some(refused)) = (self.pipe_of(job), self.routes.refused.get(&job.id)) else {
+            return format!("it is about to leave the pipe queue {name}, once its owner has been looked up");
         };
-        let (wanted, has) = free.compare(demand, &shortage);
-        let reservation = self.reserve(now, job, None);
-        let holders = match &reservation {
-            Some(reservation) => {
-                let is_suspended = |job: &JobId| self.jobs[job].job.tally.suspended > 0;
-                let suspended: Vec<_> = reservation.waits_for.iter().copied().filter(is_suspended).collect();
-                let hint =
-                    if suspended.is_empty() { String::new() } else { format!(" (suspended: {})", name(suspended)) };
-                format!("there is room after the end of {}{hint}", name(reservation.waits_for.clone()))
-            }
-            None => "work from outside the queue is using the GPUs that it could have".into(),
-        };
-        // With others ahead of it, the end of what runs now is not yet its turn.
-        let is_first = self.ready.head_after(None) == Some(rank(job));
-        let blocker = match shortage {
-            Shortage::Cpus | Shortage::Cores => Blocker::Cpus,
-            Shortage::Memory => Blocker::Memory,
-            Shortage::Gpus => Blocker::Gpus,
-            Shortage::Resource(_) | Shortage::Class(_) => Blocker::Resource,
-        };
-        let holders = if is_first || reservation.is_none() { holders } else { "other jobs are ahead of it".into() };
-        (
-            blocker,
-            format!("it needs {wanted}, with {has} free; {holders}"),
-            reservation.filter(|_| is_first).and_then(|reservation| reservation.at),
+        let [retry_in, give_up_in] =
+            [refused.retry_at, refused.since + pipe.lifetime].map(|at| format_duration(at.since(now)));
+        let reasons = self.destination(job, pipe, history).err().unwrap_or_default();
+        format!(
+            "no destination of queue {name} takes it: {reasons}; it is tried again in {retry_in}, and given up in {give_up_in}"
         )
+    }
+
+    fn why_barred(&self, job: &Job) -> Option<(Blocker, String)> {
+        let name = self.config.queue_names.name(job.queue);
+        let message = match (self.config.queues.get(&job.queue), self.users.bar_to(job.owner)) {
+            (None, _) => format!("its queue {name} has been deleted; `qyard move {} QUEUE` gives it another", job.id),
+            (Some(queue), _) if queue.is_paused => {
+                format!("queue {name} is paused; `qyard queue resume {name}` lifts that")
+            }
+            (_, Some(Bar::Unknown)) => {
+                return Some((Blocker::User, "its owner cannot be looked up just now; that is tried again".into()));
+            }
+            (_, Some(Bar::KeepsTooMuch)) => {
+                return Some((Blocker::User, format!("for its owner, {}", self.config.no_more_kept())));
+            }
+            (_, None) => return None,
+        };
+        Some((Blocker::Queue, message))
+    }
+
+    /// Of a job that is in line.
+    fn why_ready(&self, now: Time, job: &Job) -> Why {
+        let denial = self.admit_now(now, job).err();
+        let gate = denial.as_ref().map(|denial| &denial.gate);
+        let ahead = self.ahead_of(job, gate);
+        let (demand, free) = (&job.settings.demand, &self.lanes.free);
+        let (blocker, message) = match (gate, denial.as_ref().and_then(|denial| denial.delays)) {
+            (_, Some((other, at))) => {
+                let under = if let Some(Gate::Cap(tab)) = gate {
+                    format!("{}, and ", self.lanes.tabs.cap(*tab))
+                } else {
+                    String::new()
+                };
+                let room = at.map(|at| Duration::from_secs(at.since(now).as_secs())).filter(|room| room.as_secs() > 1);
+                let hint = room.map(|room| format!("; with --time under {} it could start now", format_duration(room)));
+                let message = format!("{under}what is free is kept for job {other}, which is ahead of it");
+                (Blocker::Reservation, message + &hint.unwrap_or_default())
+            }
+            (Some(gate @ Gate::Cap(tab)), _) => (
+                Blocker::Limit,
+                format!("{}; {}", self.lanes.tabs.describe(*tab), self.holders(now, job, gate, &ahead)),
+            ),
+            (Some(gate @ Gate::Short(shortage)), _) => {
+                let (wanted, has) = free.compare(demand, shortage);
+                let blocker = match shortage {
+                    Shortage::Cpus | Shortage::Cores => Blocker::Cpus,
+                    Shortage::Memory => Blocker::Memory,
+                    Shortage::Gpus => Blocker::Gpus,
+                    Shortage::Resource(_) | Shortage::Class(_) => Blocker::Resource,
+                };
+                (blocker, format!("it needs {wanted}, with {has} free; {}", self.holders(now, job, gate, &ahead)))
+            }
+            _ => (Blocker::Turn, "it fits, and is next once the jobs ahead of it have started".into()),
+        };
+        Why {
+            id: job.id,
+            state: job.state,
+            blocker: Some(blocker),
+            message,
+            position: Some(ahead.len() as u64 + 1),
+            expected_start: gate.and_then(|gate| self.forecast(now, job, gate, &ahead)),
+        }
+    }
+
+    /// What has to happen before there is room at the gate.
+    fn holders(&self, now: Time, job: &Job, gate: &Gate, ahead: &[Rank]) -> String {
+        let only_under = if let Gate::Cap(tab) = gate { Some(*tab) } else { None };
+        let Some(Reservation { waits_for, .. }) = self.reserve(now, job, None, only_under) else {
+            return match gate {
+                Gate::Cap(_) => "only a higher limit lets it start".into(),
+                _ => "work from outside the queue is using the GPUs that it could have".into(),
+            };
+        };
+        let mut rivals = ahead.iter().map(|rank| &self.jobs[&rank.job()].job);
+        if rivals.any(|rival| self.eases(Party::of(rival), &rival.settings.demand, gate)) {
+            return "other jobs are ahead of it".into();
+        }
+        let suspended: Vec<_> =
+            waits_for.iter().copied().filter(|job| self.jobs[job].job.tally.suspended > 0).collect();
+        let hint = if suspended.is_empty() { String::new() } else { format!(" (suspended: {})", name(suspended)) };
+        format!("there is room after the end of {}{hint}", name(waits_for))
     }
 
     pub fn free(&self) -> Free {

@@ -1,69 +1,36 @@
 //! What every part of one daemon shares.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
 use qyard_host::{Home, machine};
-use qyard_model::api::Selection;
 use qyard_model::ledger::Job;
-use qyard_model::{Bytes, Capacity, Cgroups, DEFAULT_QUEUE, QueueId, Refusal, Time, UserId};
-use qyard_store::{Filter, Reader, Store};
-use serde::{Deserialize, Serialize};
-use tokio::sync::{broadcast, mpsc, oneshot};
+use qyard_model::{Cgroups, Refusal, Time, UserId};
+use qyard_store::Reader;
+use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
+use crate::directory::Directory;
 use crate::engine::{Input, Reply};
+use crate::setup::Setup;
 
-const DEFAULT_KEEP: Duration = Duration::from_secs(30 * 24 * 3600);
-/// Unlike `/tmp`, it is on disk on most systems.
-const DEFAULT_SCRATCH: &str = "/var/tmp";
 const SPARE_READERS: usize = 2;
-
-/// What is absent is found out from the machine, or has its default.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ServeOptions {
-    pub name: Option<String>,
-    pub cpus: Option<u32>,
-    pub memory_bytes: Option<u64>,
-    /// By index, each with a model if it is given one.
-    pub gpus: Option<Vec<(u32, Option<String>)>>,
-    pub resources: BTreeMap<String, u32>,
-    pub classes: BTreeSet<String>,
-    pub scratch: Option<Bytes>,
-    pub keep: Option<Duration>,
-}
-
-impl ServeOptions {
-    const KEY: &str = "serve_options";
-
-    pub(crate) fn recall(store: &Reader) -> Self {
-        store.meta(Self::KEY).ok().flatten().and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
-    }
-
-    pub(crate) fn remember(self, store: &mut Store) -> Self {
-        let mut save = || store.set_meta(Self::KEY, &serde_json::to_string(&self)?).and_then(|()| store.commit());
-        if let Err(error) = save() {
-            tracing::warn!("the options cannot be saved for a daemon that starts by itself: {error}");
-        }
-        self
-    }
-}
 
 pub(crate) struct Site {
     pub(crate) home: Home,
     pub(crate) host: String,
-    pub(crate) capacity: Capacity,
-    pub(crate) has_nvml: bool,
     pub(crate) cgroups: Cgroups,
-    pub(crate) scratch_root: Bytes,
-    pub(crate) keep: Duration,
     pub(crate) open_files: Option<u64>,
     pub(crate) owner: UserId,
+    pub(crate) is_shared: bool,
     pub(crate) started_at: Time,
+    pub(crate) directory: Directory,
+    /// The latest that is committed.
+    pub(crate) setup: watch::Sender<Arc<Setup>>,
+    /// Held from reading the configuration until its successor is committed.
+    pub(crate) reconfiguring: tokio::sync::Mutex<()>,
     /// The jobs that each commit changed. None at all means that any may have.
     pub(crate) commits: broadcast::Sender<Arc<[Job]>>,
-    owner_name: OnceLock<String>,
+    /// Told of each commit that has left notices to deliver.
+    pub(crate) notices: watch::Sender<()>,
     engine: mpsc::UnboundedSender<Input>,
     readers: Mutex<Vec<Reader>>,
 }
@@ -71,29 +38,32 @@ pub(crate) struct Site {
 impl Site {
     pub(crate) fn new(
         home: Home,
-        options: ServeOptions,
-        (capacity, has_nvml): (Capacity, bool),
+        setup: Setup,
         cgroups: Cgroups,
         open_files: Option<u64>,
     ) -> (Self, mpsc::UnboundedReceiver<Input>) {
         let (engine, inbox) = mpsc::unbounded_channel();
         let site = Self {
             home,
-            host: options.name.unwrap_or_else(machine::host_name),
-            capacity,
-            has_nvml,
+            host: setup.record.host_name.clone().unwrap_or_else(machine::host_name),
             cgroups,
-            scratch_root: options.scratch.unwrap_or(DEFAULT_SCRATCH.into()),
-            keep: options.keep.unwrap_or(DEFAULT_KEEP),
             open_files,
             owner: machine::user(),
+            is_shared: setup.record.is_shared,
             started_at: Time::now(),
+            directory: Directory::new(),
+            setup: watch::Sender::new(Arc::new(setup)),
+            reconfiguring: Default::default(),
             commits: broadcast::Sender::new(64),
-            owner_name: OnceLock::new(),
+            notices: watch::Sender::new(()),
             engine,
             readers: Mutex::default(),
         };
         (site, inbox)
+    }
+
+    pub(crate) fn setup(&self) -> Arc<Setup> {
+        self.setup.borrow().clone()
     }
 
     pub(crate) fn tell(&self, input: Input) {
@@ -143,42 +113,6 @@ impl Site {
 
     pub(crate) fn spare_readers(&self) -> std::sync::MutexGuard<'_, Vec<Reader>> {
         self.readers.lock().expect("nothing panics while holding the readers")
-    }
-
-    /// May ask a directory server, so it is not for the event loop.
-    pub(crate) fn user_name(&self, user: UserId) -> std::borrow::Cow<'_, str> {
-        if user == self.owner && self.owner_name.get().is_none() {
-            machine::user_name(user).into_iter().for_each(|name| drop(self.owner_name.set(name)));
-        }
-        self.owner_name.get().filter(|_| user == self.owner).map_or_else(|| user.0.to_string().into(), Into::into)
-    }
-
-    pub(crate) fn queue_name(&self, _queue: QueueId) -> &str {
-        DEFAULT_QUEUE
-    }
-
-    pub(crate) fn queue(&self, name: Option<&str>) -> Result<QueueId, Refusal> {
-        match name {
-            None | Some(DEFAULT_QUEUE) => Ok(QueueId(1)),
-            Some(name) => {
-                Err(Refusal::not_found(format!("there is no queue {name:?}; the only one is {DEFAULT_QUEUE}")))
-            }
-        }
-    }
-
-    /// The filters of a selection. It may look a user up, so it is not for the event loop.
-    pub(crate) fn filter(&self, caller: UserId, selection: &Selection) -> Result<Filter, Refusal> {
-        if let Some(user) = selection.user.as_deref().filter(|user| *user != self.user_name(caller)) {
-            let owner = self.user_name(self.owner);
-            return Err(Refusal::not_found(format!("this daemon runs only the jobs of {owner}, and none of {user:?}")));
-        }
-        Ok(Filter {
-            owner: Some(caller),
-            queue: selection.queue.as_deref().map(|name| self.queue(Some(name))).transpose()?,
-            name: selection.name.clone(),
-            states: selection.states.clone(),
-            ..Filter::default()
-        })
     }
 }
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use qyard_model::UserId;
 use rustix::fs::Mode;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 
@@ -22,12 +23,13 @@ pub(crate) const ARGUMENTS: [&str; 2] = ["serve", "--background"];
 const PATIENCE: Duration = Duration::from_secs(20);
 /// A daemon that was just killed still has its lock, and its socket still takes connections.
 const DYING_TAKES: Duration = Duration::from_secs(1);
+const RESTART_TAKES: Duration = Duration::from_secs(2);
 const RETRY_EVERY: Duration = Duration::from_millis(5);
 
-/// `None` if no daemon runs. Nothing is ever sent to a socket that another user serves.
+/// `None` if no daemon runs. Nothing is ever sent to a socket that another user serves, root aside.
 pub fn connect(home: &Home) -> io::Result<Option<UnixStream>> {
     match socket::connect(&home.socket()) {
-        Ok(stream) if socket::peer(&stream)? == machine::user() => Ok(Some(stream)),
+        Ok(stream) if [machine::user(), UserId::ROOT].contains(&socket::peer(&stream)?) => Ok(Some(stream)),
         Ok(_) => {
             let message = format!(
                 "the daemon at {} is another user's; set QYARD_HOME to a folder of your own",
@@ -43,6 +45,16 @@ pub fn connect(home: &Home) -> io::Result<Option<UnixStream>> {
 pub fn connect_or_start(home: &Home) -> io::Result<UnixStream> {
     if let Some(stream) = connect(home)? {
         return Ok(stream);
+    }
+    if home.is_shared() {
+        // It may be in the middle of a restart.
+        let began = Instant::now();
+        let found = patiently(|| {
+            connect(home).map(|found| (found.is_some() || began.elapsed() > RESTART_TAKES).then_some(found))
+        })?;
+        let (root, start) = (home.root().display(), "`systemctl start qyard` or `qyard serve --shared`");
+        let message = format!("the shared daemon for {root} is not running; root starts it with {start}");
+        return found.flatten().ok_or_else(|| io::Error::other(message));
     }
     home.create()?;
     // Of many first commands, one starts the daemon and the others find it running.

@@ -2,7 +2,7 @@
 //!
 //! It is loaded in a process of its own: the library is large, and hangs when a card does.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
@@ -12,6 +12,7 @@ use std::process::{Command, Output, Stdio};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use qyard_model::Gpu;
+use rustix::fs::FileType;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
@@ -21,11 +22,23 @@ use crate::{Home, shepherd, wire};
 /// The first argument with which `qyard` is this probe.
 pub const ARGUMENT: &str = "__gpus";
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Survey {
     pub gpus: Vec<Gpu>,
     /// The UUIDs of those that compute for a process which is no job of this daemon.
     pub busy: BTreeSet<String>,
+    /// By UUID, the number in `/dev/nvidiaN`, which need not follow the bus.
+    minors: BTreeMap<String, u32>,
+}
+
+impl Survey {
+    /// The major and minor number of the card's device file, if it has one.
+    pub fn device(&self, gpu: &Gpu) -> Option<(u32, u32)> {
+        let number = self.minors.get(&gpu.uuid)?;
+        let found = rustix::fs::stat(format!("/dev/nvidia{number}")).ok()?;
+        let is_device = FileType::from_raw_mode(found.st_mode) == FileType::CharacterDevice;
+        is_device.then(|| (rustix::fs::major(found.st_rdev), rustix::fs::minor(found.st_rdev)))
+    }
 }
 
 /// Its output is for [`parse`].
@@ -70,6 +83,7 @@ fn survey(nvml: &Nvml, home: &Home) -> Survey {
         if users.is_ok_and(|users| users.iter().any(|user| !is_ours(user.pid))) {
             survey.busy.insert(uuid.clone());
         }
+        survey.minors.extend(device.minor_number().ok().map(|minor| (uuid.clone(), minor)));
         found.push(((pci.domain, pci.bus, pci.device), uuid, device.name().unwrap_or_default()));
     }
     // Jobs are told to count in this order too.

@@ -25,6 +25,13 @@ const SHARED_FILE_SYSTEMS: [u32; 10] = [
     0xAAD7_AAEA,
 ];
 
+/// A home with this file in it serves all users, and no command starts its daemon.
+const SHARED_SIGN: &str = "shared";
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
 #[derive(Clone, Debug)]
 pub struct Home {
     root: PathBuf,
@@ -35,9 +42,20 @@ pub struct Home {
 }
 
 impl Home {
-    /// `QYARD_HOME`, or else the personal one.
+    /// That of the shared daemon, unless `QYARD_HOME` names another.
+    pub const SHARED_ROOT: &str = "/var/lib/qyard";
+
+    /// `QYARD_HOME`, or else the shared one if it has been set up, or else the personal one.
     pub fn find() -> io::Result<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let has_shared = variable("QYARD_HOME").is_none() && Path::new(Self::SHARED_ROOT).join(SHARED_SIGN).exists();
+        if has_shared { Self::find_shared() } else { Self::find_personal() }
+    }
+
+    pub fn find_shared() -> io::Result<Self> {
+        Self::at(&variable("QYARD_HOME").unwrap_or(Self::SHARED_ROOT.into()))
+    }
+
+    fn find_personal() -> io::Result<Self> {
         let root = variable("QYARD_HOME")
             .or_else(|| Some(variable("XDG_STATE_HOME").filter(|path| path.is_absolute())?.join("qyard")))
             .or_else(|| Some(std::env::home_dir()?.join(".local/state/qyard")))
@@ -64,11 +82,51 @@ impl Home {
         Ok(Self { state: root.join("hosts").join(machine::host_name()), run, root })
     }
 
-    /// Makes the folders, each closed to other users.
+    /// Makes the folders, closed to other users.
     pub fn create(&self) -> io::Result<()> {
         create_folders(&self.state)?;
         let inner = ["store", "output", "trash", "shepherds", "log"].map(|name| self.state.join(name));
-        inner.iter().chain([&self.run]).try_for_each(|folder| create_private(folder))
+        inner.iter().try_for_each(|folder| create_own(folder, 0o700))?;
+        // Users reach the socket, and the copies of their own scripts.
+        let mode = if self.is_shared() { 0o711 } else { 0o700 };
+        [&self.run, &self.state.join("scripts")].into_iter().try_for_each(|folder| create_own(folder, mode))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.shared_sign().exists()
+    }
+
+    pub fn shared_sign(&self) -> PathBuf {
+        self.root.join(SHARED_SIGN)
+    }
+
+    /// Makes a root that all users can look into, and that none of them can tamper with.
+    pub fn create_for_sharing(&self) -> io::Result<()> {
+        let (root, refuse) =
+            (&self.root, |why| Err(io::Error::other(format!("cannot share {}: {why}", self.root.display()))));
+        if self.state != *root {
+            return refuse("it is on a network file system; set QYARD_HOME to a local folder");
+        }
+        let missing: Vec<_> = root.ancestors().take_while(|folder| !folder.exists()).collect();
+        missing.into_iter().rev().try_for_each(|folder| create_own(folder, 0o755))?;
+        let found = fs::metadata(root).doing("find", root)?;
+        if found.uid() != machine::user().0 {
+            return refuse("it belongs to another user, who could take the daemon over");
+        }
+        // In a folder that others can write to, they must not be able to replace what is the daemon's.
+        let sticky = if found.mode() & 0o022 == 0 { 0 } else { 0o1000 };
+        fs::set_permissions(root, fs::Permissions::from_mode(found.mode() | 0o055 | sticky)).doing("open up", root)
+    }
+
+    /// Has commands use this daemon. Returns a folder on the way to it that keeps users out, if there is one.
+    pub fn share(&self) -> io::Result<Option<PathBuf>> {
+        let root = &self.root;
+        match fs::File::create_new(self.shared_sign()) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error).doing("write in", root)?,
+            _ => self.create()?,
+        }
+        let is_closed = |folder: &&Path| folder.metadata().is_ok_and(|found| found.mode() & 0o011 == 0);
+        Ok(root.ancestors().find(is_closed).map(Path::to_owned))
     }
 
     pub fn root(&self) -> &Path {
@@ -117,6 +175,10 @@ impl Home {
         self.shepherds_folder().join(format!("{}.{extension}", id.0))
     }
 
+    pub(crate) fn script(&self, id: ShepherdId) -> PathBuf {
+        self.state.join(format!("scripts/{}.script", id.0))
+    }
+
     pub fn shepherd_socket(&self, id: ShepherdId) -> PathBuf {
         self.run.join(format!("shepherd-{}.sock", id.0))
     }
@@ -126,7 +188,7 @@ pub(crate) fn create_folders(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder).doing("create", folder)
 }
 
-fn create_private(folder: &Path) -> io::Result<()> {
+fn create_own(folder: &Path, mode: u32) -> io::Result<()> {
     create_folders(folder)?;
     let owner = machine::user().0;
     // The link and its target both: another user could have planted either.
@@ -135,8 +197,8 @@ fn create_private(folder: &Path) -> io::Result<()> {
         let message = format!("{} belongs to another user; set QYARD_HOME to a folder of your own", folder.display());
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
     }
-    if target.mode() & 0o777 != 0o700 {
-        fs::set_permissions(folder, fs::Permissions::from_mode(0o700)).doing("protect", folder)?;
+    if target.mode() & 0o777 != mode {
+        fs::set_permissions(folder, fs::Permissions::from_mode(mode)).doing("protect", folder)?;
     }
     Ok(())
 }

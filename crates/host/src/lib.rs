@@ -2,9 +2,11 @@
 
 #![allow(unsafe_code)]
 
+pub mod accounts;
 pub mod background;
 pub mod cgroup;
 pub mod entry;
+pub mod errand;
 pub mod gpu;
 mod home;
 pub mod journal;
@@ -20,7 +22,7 @@ pub mod wire;
 
 pub use home::Home;
 pub use process::mark::Mark;
-pub use process::{signal_name, signal_number};
+pub use process::{describe_outcome, signal_name, signal_number};
 
 use std::io;
 use std::path::Path;

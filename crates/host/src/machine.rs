@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use qyard_model::{Time, UserId};
+use qyard_model::{GroupId, Time, UserId};
 use rustix::fs::{Access, Mode};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
@@ -33,8 +33,11 @@ pub fn memory_bytes() -> u64 {
 
 /// Whether systemd's login manager runs here and has not been told to let this user's processes linger.
 pub fn may_end_at_logout() -> bool {
-    let lingers = user_name(user()).is_some_and(|name| Path::new("/var/lib/systemd/linger").join(name).exists());
-    Path::new("/run/systemd/users").join(user().0.to_string()).exists() && !lingers
+    Path::new("/run/systemd/users").join(user().0.to_string()).exists() && !lingers()
+}
+
+pub fn lingers() -> bool {
+    crate::accounts::name_of(user()).is_some_and(|name| Path::new("/var/lib/systemd/linger").join(name).exists())
 }
 
 /// Without the domain.
@@ -53,9 +56,20 @@ pub fn user() -> UserId {
     UserId(rustix::process::geteuid().as_raw())
 }
 
-/// May ask a directory server, and so may be slow.
-pub fn user_name(user: UserId) -> Option<String> {
-    nix::unistd::User::from_uid(user.0.into()).ok().flatten().map(|found| found.name)
+pub fn group() -> GroupId {
+    GroupId(rustix::process::getegid().as_raw())
+}
+
+/// Most people's shell lines and scripts assume bash, which runs plain `sh` ones too.
+pub fn default_shell() -> &'static str {
+    if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" }
+}
+
+/// The lowest nice value that this process can give its jobs.
+pub fn lowest_nice() -> i32 {
+    let by_limit = rustix::process::getrlimit(rustix::process::Resource::Nice).current.map_or(40, |most| most.min(40));
+    let own = rustix::process::getpriority_process(None).unwrap_or(0);
+    if user() == UserId::ROOT { -20 } else { own.min(20 - by_limit as i32) }
 }
 
 /// `None` where the file system does not say.

@@ -1,20 +1,50 @@
 //! An attempt's private folder for temporary files. Its own process makes it.
 
 use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use qyard_model::UserId;
 use qyard_model::shepherd::AttemptId;
 
-use crate::{Mark, machine};
+use crate::{Mark, accounts, machine};
 
-pub fn path(root: &Path, mark: Mark, id: AttemptId) -> PathBuf {
-    root.join(format!("qyard-{}-{}-{}-{:x}", id.job, id.position, id.attempt, mark.0))
+/// The folder is removed when this is dropped.
+pub(crate) struct Scratch(pub(crate) PathBuf);
+
+fn prefix(mark: Mark, id: AttemptId) -> String {
+    format!("qyard-{}-{}-{}-{:x}", id.job, id.position, id.attempt, mark.0)
 }
 
-pub fn remove(path: &Path) {
-    let is_own = path.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == machine::user().0);
-    if is_own && fs::remove_dir_all(path).is_err() {
+impl Scratch {
+    /// Its name cannot be guessed, or another user could take it first.
+    pub(crate) fn new(root: &Path, mark: Mark, id: AttemptId) -> io::Result<Self> {
+        Ok(Self(root.join(format!("{}-{:x}", prefix(mark, id), machine::random()? >> 16))))
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let Some(found) = self.0.symlink_metadata().ok().filter(|found| found.is_dir()) else { return };
+        if found.uid() == machine::user().0 {
+            remove(&self.0);
+        } else if machine::user() == UserId::ROOT {
+            let _ = accounts::with_rights_of(found.uid(), found.gid(), || remove(&self.0));
+        }
+    }
+}
+
+/// For an attempt whose shepherd was lost.
+pub fn remove_left(root: &Path, mark: Mark, id: AttemptId) {
+    let (entries, prefix) = (fs::read_dir(root).into_iter().flatten().flatten(), prefix(mark, id));
+    let own = entries.filter(|entry| entry.file_name().as_bytes().starts_with(prefix.as_bytes()));
+    own.for_each(|entry| drop(Scratch(entry.path())));
+}
+
+fn remove(path: &Path) {
+    if fs::remove_dir_all(path).is_err() {
         // Some tools, such as Go's, leave folders that are read-only.
         let mut folders = vec![path.to_owned()];
         while let Some(folder) = folders.pop() {

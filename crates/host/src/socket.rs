@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use qyard_model::UserId;
+use qyard_model::{GroupId, UserId};
 use rustix::fs::{Mode, OFlags, inotify};
 
 use crate::Doing;
@@ -29,6 +29,10 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     with_short_path(path, UnixListener::bind).doing("listen on", path)
 }
 
+pub fn open_to_all(path: &Path) -> io::Result<()> {
+    rustix::fs::chmod(path, Mode::from_raw_mode(0o666)).doing("open up", path)
+}
+
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
     with_short_path(path, UnixStream::connect).doing("connect to", path)
 }
@@ -39,8 +43,12 @@ pub fn is_absent(error: &io::Error) -> bool {
 }
 
 pub fn peer(socket: impl AsFd) -> io::Result<UserId> {
+    Ok(peer_and_group(socket)?.0)
+}
+
+pub fn peer_and_group(socket: impl AsFd) -> io::Result<(UserId, GroupId)> {
     let credentials = nix::sys::socket::getsockopt(&socket, nix::sys::socket::sockopt::PeerCredentials)?;
-    Ok(UserId(credentials.uid()))
+    Ok((UserId(credentials.uid()), GroupId(credentials.gid())))
 }
 
 /// A descriptor that has something to read whenever an entry leaves `folder`.

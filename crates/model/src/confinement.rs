@@ -37,15 +37,19 @@ impl Limit {
         let unknown =
             || Refusal::invalid(format!("write NAME=VALUE, where NAME is one of {}", Self::VARIANTS.join(", ")));
         let (name, value) = text.split_once('=').ok_or_else(unknown)?;
-        let limit = name.to_ascii_lowercase().parse().map_err(|_| unknown())?;
-        let value = match limit {
+        let limit: Self = name.to_ascii_lowercase().parse().map_err(|_| unknown())?;
+        Ok((limit, limit.parse(value)?))
+    }
+
+    pub fn parse(self, value: &str) -> Result<u64, Refusal> {
+        let value = match self {
             Self::CpuTime | Self::ProcessCpuTime => parse_duration(value)?.as_secs_f64().ceil() as u64,
             Self::Processes | Self::OpenFiles => {
-                value.parse().map_err(|_| Refusal::invalid(format!("{limit} is a count")))?
+                value.parse().map_err(|_| Refusal::invalid(format!("{self} is a count")))?
             }
             _ => parse_size(value)?,
         };
-        limit.check(value).map(|()| (limit, value))
+        self.check(value).map(|()| value)
     }
 
     pub fn check(self, value: u64) -> Result<(), Refusal> {
@@ -92,4 +96,7 @@ pub struct Cgroups {
     pub is_v2: bool,
     pub memory: Option<Bytes>,
     pub pids: Option<Bytes>,
+    /// Where this is absent, no job is kept from any device.
+    #[serde(default)]
+    pub devices: Option<Bytes>,
 }

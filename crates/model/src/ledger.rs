@@ -2,14 +2,15 @@
 
 use crate::api::{Amendment, EventKind};
 use crate::{
-    Allocation, Bytes, Condition, Environment, JobId, Outcome, QueueId, Reason, Refusal, Run, Settings, ShepherdId,
-    Spec, State, Tally, Tasks, Time, UserId,
+    Allocation, Bytes, Condition, Environment, GroupId, JobId, Notice, Outcome, QueueId, Reason, Refusal, Run,
+    Settings, ShepherdId, Spec, State, Tally, Tasks, Time, UserId,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
     pub id: JobId,
     pub owner: UserId,
+    pub group: GroupId,
     pub queue: QueueId,
     pub settings: Settings,
     /// Equal for jobs that run the same command, and so may be expected to take as long.
@@ -19,6 +20,8 @@ pub struct Job {
     pub tally: Tally,
     /// Suspended as a whole, so that no more of its tasks start.
     pub paused: bool,
+    /// Held or suspended by an operator, which its owner cannot undo.
+    pub locked: bool,
     pub submitted_at: Time,
     pub started_at: Option<Time>,
     pub ended_at: Option<Time>,
@@ -148,7 +151,11 @@ pub enum Change {
         at: Time,
         kind: EventKind,
         tasks: Option<Tasks>,
+        detail: Option<String>,
     },
+    /// Since when no destination of its pipe has taken the job; `None` once that is over.
+    Unrouted(JobId, Option<Time>),
+    Notice(Notice),
 }
 
 /// Everything unfinished, from which a core is rebuilt.
@@ -159,6 +166,7 @@ pub struct Snapshot {
     pub spans: Vec<Span>,
     pub bookings: Vec<(ShepherdId, Allocation)>,
     pub unmet: Vec<(JobId, Dependency)>,
+    pub unrouted: Vec<(JobId, Time)>,
 }
 
 /// Some tasks of one job, as a command selects them.
@@ -185,6 +193,7 @@ impl Scope {
 /// been taken from the core, committed or not.
 pub trait History {
     fn job(&self, job: JobId) -> Result<Option<Job>, Refusal>;
+    fn spec(&self, job: JobId) -> Result<Spec, Refusal>;
     /// Up to `limit` standing endings in one of `states` that touch `tasks`, in order.
     fn endings(&self, job: JobId, tasks: Tasks, states: &[State], limit: usize) -> Result<Vec<Ending>, Refusal>;
     /// What `job` depends on and has not been given.

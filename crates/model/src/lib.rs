@@ -3,12 +3,16 @@
 pub mod api;
 mod array;
 mod bytes;
+pub mod config;
 mod confinement;
 mod ids;
 pub mod ledger;
 pub mod limits;
+mod measure;
+mod notice;
 mod outcome;
 mod output;
+mod people;
 mod refusal;
 mod resources;
 pub mod shepherd;
@@ -20,9 +24,12 @@ pub mod units;
 pub use array::{ArraySpec, Indices};
 pub use bytes::{Bytes, printable};
 pub use confinement::{Cgroups, Limit, Limits, Warning};
-pub use ids::{JobId, JobRef, QueueId, ShepherdId, Target, Tasks, UserId};
+pub use ids::{GroupId, JobId, JobRef, QueueId, ShepherdId, Target, Tasks, UserId};
+pub use measure::{Amounts, Measure};
+pub use notice::{Channel, MailEvent, Notice, Notify, check_address};
 pub use outcome::{Exit, Outcome, Run, StartFailure, StartStep};
 pub use output::{OutputPattern, Stream};
+pub use people::{Account, People, Role};
 pub use refusal::{Refusal, RefusalKind};
 pub use resources::{Allocation, Capacity, Demand, Extras, Gpu, WHOLE_GPU, check_label};
 pub use spec::{Condition, Environment, Input, JOB_VARIABLES, Settings, Spec, command_line};
@@ -34,6 +41,9 @@ pub const DEFAULT_QUEUE: &str = "batch";
 
 /// Where programs are looked for by a job that has no `PATH`.
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// The shell line that reads a clean copy of a script, while `$0` still names the original.
+pub const SOURCE_COPY: &str = ". \"$QYARD_SCRIPT\"";
 
 /// Gives a type with `Display` and `FromStr` the same spelling in JSON.
 macro_rules! serde_as_text {

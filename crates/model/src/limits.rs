@@ -17,8 +17,19 @@ pub const LABEL_BYTES: usize = 64;
 /// Resources and classes that one job names.
 pub const LABELS: usize = 64;
 pub const KEY_BYTES: usize = 128;
+/// Of any request but a submission.
+pub const COMMAND_REQUEST_BYTES: usize = 32 << 20;
 /// Room for the largest `--each-line` file once it is escaped as JSON.
 pub const REQUEST_BYTES: usize = 2 * LINES_BYTES;
+
+/// Queues and complexes together.
+pub const QUEUES: usize = 10_000;
+/// Pipes that a job can pass through in a row.
+pub const PIPE_DEPTH: usize = 16;
+pub const SETTING_BYTES: usize = 64 << 10;
+pub const CONFIG_BYTES: usize = 4 << 20;
+/// Of one user of a shared daemon.
+pub const CONNECTIONS: usize = 1024;
 
 pub const ARRAY_TASKS: u32 = 100_000_000;
 pub const ARRAY_PARTS: usize = 1_000;

@@ -31,6 +31,17 @@ impl Outcome {
         }
     }
 
+    /// What an epilogue and a command for the job's end are told, as `NAME=VALUE`.
+    pub fn variables(self) -> Vec<String> {
+        let values = [
+            ("STATE", Some(self.state().to_string())),
+            ("REASON", self.reason.map(|reason| reason.to_string())),
+            ("EXIT_CODE", self.exit_code().map(|code| code.to_string())),
+            ("SIGNAL", self.signal().map(|signal| signal.to_string())),
+        ];
+        values.into_iter().map(|(name, value)| format!("QYARD_{name}={}", value.unwrap_or_default())).collect()
+    }
+
     pub fn exit_code(self) -> Option<u8> {
         if let Some(Exit::Code(code)) = self.exit { Some(code) } else { None }
     }
@@ -73,4 +84,7 @@ pub enum StartStep {
     Interpreter,
     Limits,
     Scratch,
+    /// Taking on the owner's user and groups.
+    Identity,
+    Prologue,
 }

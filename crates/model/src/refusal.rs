@@ -14,6 +14,8 @@ pub enum RefusalKind {
     /// The request is wrong in itself.
     Invalid,
     NotFound,
+    /// It is not for the caller to do or to see.
+    Forbidden,
     /// The job is in no state to have this done to it.
     Conflict,
     /// The daemon cannot do it now, for example on a full disk.
@@ -27,6 +29,10 @@ impl Refusal {
 
     pub fn not_found(message: impl Into<String>) -> Self {
         Self { kind: RefusalKind::NotFound, message: message.into() }
+    }
+
+    pub fn forbidden(message: impl Into<String>) -> Self {
+        Self { kind: RefusalKind::Forbidden, message: message.into() }
     }
 
     pub fn conflict(message: impl Into<String>) -> Self {

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocation, Bytes, Cgroups, Environment, JobId, Outcome, Run, Spec, Time};
+use crate::config::{Hooks, Shell};
+use crate::{Account, Allocation, Bytes, Cgroups, Environment, GroupId, JobId, Outcome, Run, Spec, Time, UserId};
 
 pub const VERSION: u32 = 1;
 
@@ -47,17 +48,44 @@ pub struct Grant {
     pub first: AttemptId,
     pub count: u32,
     pub allocation: Allocation,
+    pub time_limit: Option<Duration>,
+    pub launch: Launch,
+    pub terms: Terms,
+}
+
+/// What the site and the queue add to a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub queue: String,
+    pub owner: UserId,
+    pub group: GroupId,
+    /// The owner's, on a shared daemon and for a login shell.
+    pub account: Option<Account>,
+    pub is_shared: bool,
     pub cgroups: Cgroups,
     /// Where scratch folders are made.
     pub scratch_root: Bytes,
-    pub time_limit: Option<Duration>,
-    pub launch: Launch,
+    pub memory_limit: Option<u64>,
+    /// On the output that the daemon keeps.
+    pub output_limit: Option<u64>,
+    /// The major and minor numbers of the GPUs that are not the job's.
+    pub denied_devices: Vec<(u32, u32)>,
+    /// The job's GPUs as CUDA will count them. `None` leaves its environment alone.
+    pub visible_gpus: Option<Vec<u32>>,
+    pub nice: Option<i8>,
+    pub shell: Shell,
+    pub hooks: Hooks,
+}
+
+impl Terms {
+    pub fn needs_account(&self) -> bool {
+        self.is_shared || self.shell == Shell::Login
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub spec: Spec,
-    pub queue: String,
     pub environment: Environment,
     pub script: Option<Bytes>,
     /// One for each granted task, if the job has lines.

@@ -6,7 +6,10 @@ use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
-use crate::{Bytes, Demand, Indices, Limits, OutputPattern, Refusal, Stream, Time, Warning, limits, printable};
+use crate::{
+    Amounts, Bytes, Demand, Indices, Limits, Measure, Notify, OutputPattern, Refusal, Stream, Time, Warning,
+    check_address, limits, printable,
+};
 
 /// Variables that describe one job, and so are never passed on to a job that it submits.
 pub const JOB_VARIABLES: [&str; 12] = [
@@ -44,6 +47,17 @@ pub struct Spec {
     pub warning: Option<Warning>,
     /// It gets a folder of its own as `TMPDIR`.
     pub scratch: bool,
+    /// What its owner asked for, as against what its queue filled in. Store format 1 did not have it.
+    #[serde(default)]
+    pub asked: Option<Amounts>,
+    /// The program is a shell that nobody named, which a queue may replace.
+    #[serde(default)]
+    pub has_default_shell: bool,
+    #[serde(default)]
+    pub mail_to: Option<String>,
+    /// A shell line for when the whole job has ended.
+    #[serde(default)]
+    pub on_end: Option<Bytes>,
 }
 
 /// How a job in the foreground is joined to the command that waits for it.
@@ -62,6 +76,25 @@ impl Spec {
             Stream::Stdout => self.output.as_ref(),
             Stream::Stderr => self.error.as_ref(),
         }
+    }
+
+    /// What it asked for of all that it books, and of time.
+    pub fn asked(&self, settings: &Settings) -> Amounts {
+        self.asked.clone().unwrap_or_else(|| {
+            let named = settings.demand.extras().resources.keys().cloned().map(Measure::Resource);
+            let booked = [Measure::Cpus, Measure::Memory, Measure::Gpus].into_iter().chain(named);
+            let booked = booked.map(|measure| (measure.booked_by(&settings.demand), measure));
+            let time = settings.time_limit.map(|limit| (limit.as_millis() as u64, Measure::Time));
+            booked.chain(time).filter(|(amount, _)| *amount > 0).map(|(amount, measure)| (measure, amount)).collect()
+        })
+    }
+
+    /// All that a queue's maximums are held against.
+    pub fn amounts(&self, settings: &Settings) -> Amounts {
+        let mut amounts = self.asked(settings);
+        amounts.extend(self.limits.iter().map(|(limit, value)| (Measure::Limit(*limit), *value)));
+        amounts.extend(self.array.as_ref().map(|indices| (Measure::Tasks, indices.count().into())));
+        amounts
     }
 
     /// The command as one would type it, safe to show.
@@ -95,6 +128,8 @@ impl Spec {
             return Err(Refusal::invalid("the name is empty"));
         }
         check_words("the command", "an argument", &self.command, limits::COMMAND_BYTES)?;
+        self.mail_to.iter().try_for_each(|address| check_address(address).map(drop))?;
+        self.on_end.iter().try_for_each(|line| check_word("the command for the end", line, limits::WORD_BYTES))?;
         check_word("the name", &self.name, limits::NAME_BYTES)?;
         check_word("the folder", &self.folder, limits::PATH_BYTES)?;
         if let Some(Input::Pipe(path) | Input::Terminal(path)) = &self.input {
@@ -179,6 +214,7 @@ pub struct Settings {
     pub retries: u32,
     /// How many of an array's tasks may run together.
     pub at_once: Option<u32>,
+    pub notify: Notify,
 }
 
 /// What a dependency asks of the job that it names.

@@ -14,6 +14,8 @@ pub enum State {
     Waiting,
     /// Only for free resources or its turn.
     Queued,
+    /// In a pipe queue.
+    Routing,
     Running,
     Suspended,
     Succeeded,
@@ -55,6 +57,11 @@ pub enum Reason {
     CpuLimit,
     ProcessLimit,
     FileSizeLimit,
+    /// It printed more than the daemon keeps for one user.
+    OutputLimit,
+    PrologueFailed,
+    /// No destination of its pipe took it in time.
+    Unroutable,
 }
 
 /// How many of a job's tasks are in each state.
@@ -73,7 +80,7 @@ impl Tally {
     pub fn of(&mut self, state: State) -> &mut u32 {
         match state {
             State::Held => &mut self.held,
-            State::Waiting | State::Queued => &mut self.queued,
+            State::Waiting | State::Queued | State::Routing => &mut self.queued,
             State::Running => &mut self.running,
             State::Suspended => &mut self.suspended,
             State::Succeeded => &mut self.succeeded,
@@ -105,5 +112,18 @@ impl Tally {
             (self.cancelled, State::Cancelled),
         ];
         by_precedence.into_iter().find(|(count, _)| *count > 0).map_or(State::Succeeded, |(_, state)| state)
+    }
+}
+
+/// `3 running, 90 succeeded, 7 failed`.
+impl std::fmt::Display for Tally {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        use State::*;
+        let mut tally = *self;
+        let counts =
+            [Running, Suspended, Queued, Held, Succeeded, Failed, Cancelled].map(|state| (*tally.of(state), state));
+        let parts: Vec<_> =
+            counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{count} {state}")).collect();
+        f.write_str(&parts.join(", "))
     }
 }

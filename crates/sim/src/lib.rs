@@ -5,6 +5,7 @@
 //! held against what really ran. The same scenario always runs the same way.
 
 mod shepherd;
+mod site;
 mod truth;
 mod users;
 mod world;
@@ -39,6 +40,7 @@ pub struct Summary {
     pub granted_ahead: usize,
     pub lost_to_reboots: usize,
     pub revived: usize,
+    pub routed: usize,
 }
 
 impl Scenario {

@@ -4,13 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use qyard_model::ledger::{Dependency, Ending};
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{Allocation, Capacity, Condition, JobId, Outcome, Reason, Settings, State, Tally, Tasks, Time};
+use qyard_model::{
+    Allocation, Capacity, Condition, JobId, Outcome, Reason, Settings, State, Tally, Tasks, Time, UserId,
+};
 use qyard_store::Reader;
 
+use crate::site::Party;
 use crate::{Verdict, promise};
 
 #[derive(Clone)]
 pub(crate) struct Known {
+    pub(crate) owner: UserId,
     pub(crate) tasks: u32,
     pub(crate) settings: Settings,
     pub(crate) dependencies: Vec<Dependency>,
@@ -35,6 +39,9 @@ pub(crate) struct Truth {
     /// Tasks whose cancel or hold was acknowledged, and not asked to be undone since.
     pub(crate) barred: BTreeSet<(JobId, u32)>,
     pub(crate) retried: BTreeSet<JobId>,
+    pub(crate) parties: BTreeMap<AttemptId, Party>,
+    /// A restarted daemon counts their running tasks in their new queue.
+    pub(crate) moved: BTreeSet<JobId>,
 }
 
 impl Truth {

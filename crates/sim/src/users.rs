@@ -6,8 +6,9 @@ use fastrand::Rng;
 use qyard_core::{Command, Modification, NewJob};
 use qyard_model::api::{JobOptions, Retry};
 use qyard_model::ledger::{Dependency, Payload, Scope};
-use qyard_model::{Capacity, Condition, Demand, Extras, Gpu, JobId, QueueId, Settings, Spec, Tasks, Time, UserId};
+use qyard_model::{Capacity, Condition, Demand, Extras, Gpu, JobId, Settings, Spec, Tasks, Time};
 
+use crate::site::{self, Site};
 use crate::truth::{Known, Truth};
 
 fn some_job(rng: &mut Rng, truth: &Truth) -> Option<(JobId, u32)> {
@@ -40,7 +41,12 @@ fn demand(rng: &mut Rng, capacity: &Capacity) -> Demand {
     Demand::new(sometimes(capacity.cpus).max(1), extras)
 }
 
-pub(crate) fn new_job(rng: &mut Rng, now: Time, capacity: &Capacity, truth: &Truth) -> (NewJob, Known) {
+pub(crate) fn new_job(
+    rng: &mut Rng,
+    now: Time,
+    (capacity, site): (&Capacity, &Site),
+    truth: &Truth,
+) -> (NewJob, Known) {
     let tasks = match rng.u8(..40) {
         0 => rng.u32(300..600),
         1..16 => rng.u32(2..30),
@@ -54,6 +60,7 @@ pub(crate) fn new_job(rng: &mut Rng, now: Time, capacity: &Capacity, truth: &Tru
         at_once: (tasks > 1 && rng.u8(..4) == 0).then(|| rng.u32(1..3)),
         // Shepherds are modelled without it, so jobs also overrun it.
         time_limit: (rng.u8(..3) == 0).then(|| Duration::from_millis(rng.u64(1..500))),
+        notify: Default::default(),
     };
     let dependency = |_| {
         let (on, its_tasks) = some_job(rng, truth)?;
@@ -66,7 +73,9 @@ pub(crate) fn new_job(rng: &mut Rng, now: Time, capacity: &Capacity, truth: &Tru
         })
     };
     let dependencies: Vec<_> = (0..2).filter_map(dependency).collect();
+    let (owner, queue) = (site::account(rng.u32(1..=3)), site.some_queue(rng));
     let known = Known {
+        owner: owner.user,
         tasks,
         settings: settings.clone(),
         dependencies: dependencies.clone(),
@@ -75,14 +84,22 @@ pub(crate) fn new_job(rng: &mut Rng, now: Time, capacity: &Capacity, truth: &Tru
     let spec =
         Spec { array: (tasks > 1).then(|| format!("1-{tasks}").parse().expect("a sound array")), ..Spec::default() };
     let payload = Payload { spec, ..Payload::default() };
-    let (owner, queue) = (UserId(1000), QueueId(1));
     (
-        NewJob { owner, queue, settings, fingerprint: rng.i64(0..2), hold: rng.u8(..10) == 0, dependencies, payload },
+        NewJob {
+            group: owner.primary_group,
+            owner,
+            queue,
+            settings,
+            fingerprint: rng.i64(0..2),
+            hold: rng.u8(..10) == 0,
+            dependencies,
+            payload,
+        },
         known,
     )
 }
 
-pub(crate) fn command(rng: &mut Rng, truth: &Truth) -> Option<(Command, Scope)> {
+pub(crate) fn command(rng: &mut Rng, site: &Site, truth: &Truth) -> Option<(Command, Scope)> {
     let (job, tasks) = some_job(rng, truth)?;
     let first = rng.u32(..tasks);
     let part = Tasks { first, last: rng.u32(first..tasks) };
@@ -99,6 +116,7 @@ pub(crate) fn command(rng: &mut Rng, truth: &Truth) -> Option<(Command, Scope)> 
         retry.clone(),
         retry,
         modify,
+        Command::Move(site.some_queue(rng)),
     ];
     Some((rng.choice(commands)?, scope))
 }

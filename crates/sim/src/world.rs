@@ -1,15 +1,20 @@
 //! One machine: a daemon around the real core and store, its shepherds, and the clock.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use qyard_core::{Command, Core, Effect, Fate, Ticket};
-use qyard_model::ledger::Scope;
-use qyard_model::{Capacity, JobId, ShepherdId, Tasks, Time};
+use qyard_core::{Actor, Award, Bar, Command, Core, Effect, Fate, Ticket};
+use qyard_model::api::EventKind;
+use qyard_model::ledger::{Change, Scope};
+use qyard_model::shepherd::AttemptId;
+use qyard_model::{Capacity, JobId, QueueId, Role, ShepherdId, Tasks, Time};
 use qyard_store::Store;
 
 use crate::shepherd::{Message, Running, Shepherd};
+use crate::site::{self, Site};
 use crate::truth::{self, Life, Truth};
 use crate::{Fault, Scenario, Summary, Verdict, promise, users};
 
@@ -19,7 +24,9 @@ const MOST_ROUNDS: u32 = 100_000;
 pub(crate) struct World {
     rng: Rng,
     now: Time,
-    capacity: Capacity,
+    capacity: Arc<Capacity>,
+    site: Site,
+    depth: NonZeroUsize,
     store: Store,
     core: Core,
     /// Those with a journal, alive or not, and whether the core has been told that they are gone.
@@ -40,18 +47,30 @@ fn sound<T>(result: Result<T, impl std::fmt::Debug>) -> T {
     result.expect("a store in memory does not fail")
 }
 
-fn restore(now: Time, capacity: &Capacity, store: &mut Store, journals: &[ShepherdId]) -> Core {
+fn restore(
+    now: Time,
+    (site, capacity, depth): (&Site, &Arc<Capacity>, NonZeroUsize),
+    store: &mut Store,
+    journals: &[ShepherdId],
+) -> Core {
     let (snapshot, damaged) = sound(store.load(now));
     assert!(damaged.is_empty(), "the store set aside {damaged:?}");
-    sound(Core::restore(now, capacity.clone(), snapshot, journals, ShepherdId(0), &**store))
+    let terms = (site.config.clone(), capacity.clone());
+    let mut core = sound(Core::restore(now, terms, snapshot, journals, ShepherdId(0), &**store));
+    core.set_backfill_depth(depth);
+    core
 }
 
 impl World {
     pub(crate) fn new(scenario: &Scenario) -> Self {
         let mut rng = Rng::with_seed(scenario.seed);
-        let (now, capacity, mut store) = (Time(1), users::host(&mut rng), sound(Store::in_memory()));
+        let (now, capacity, mut store) = (Time(1), Arc::new(users::host(&mut rng)), sound(Store::in_memory()));
+        // Shallow, so that a few jobs are enough for some to be parked.
+        let (site, depth) = (Site::new(&mut rng), NonZeroUsize::MIN.saturating_add(rng.usize(..3)));
         Self {
-            core: restore(now, &capacity, &mut store, &[]),
+            core: restore(now, (&site, &capacity, depth), &mut store, &[]),
+            site,
+            depth,
             rng,
             now,
             capacity,
@@ -83,12 +102,17 @@ impl World {
         let shepherd = self.rng.choice(self.shepherds.keys().copied().collect::<Vec<_>>());
         match (self.rng.u8(..100), shepherd) {
             (0..7, _) => self.submit(),
-            (7..12, _) => users::command(&mut self.rng, &self.truth)
+            (7..12, _) => users::command(&mut self.rng, &self.site, &self.truth)
                 .into_iter()
                 .for_each(|(command, scope)| self.control(command, scope)),
             (12..55, Some(id)) => self.let_work(id)?,
             (55..70, Some(id)) => self.hear(id),
             (70..85, _) => self.advance(),
+            (85, _) => {
+                let queue = self.site.some_queue(&mut self.rng);
+                let paused = self.rng.bool().then_some(queue);
+                self.pause(paused);
+            }
             _ => self.commit(),
         }
         self.core.check_invariants();
@@ -96,12 +120,20 @@ impl World {
     }
 
     fn flush(&mut self) {
-        sound(self.store.apply(&self.core.take_changes()));
+        let changes = self.core.take_changes();
+        self.summary.routed +=
+            changes.iter().filter(|it| matches!(it, Change::Event { kind: EventKind::Routed, .. })).count();
+        sound(self.store.apply(&changes));
+    }
+
+    fn pause(&mut self, queue: Option<QueueId>) {
+        self.site.pause(queue);
+        self.core.configure(self.site.config.clone(), self.capacity.clone());
     }
 
     fn submit(&mut self) {
         self.flush();
-        let (job, known) = users::new_job(&mut self.rng, self.now, &self.capacity, &self.truth);
+        let (job, known) = users::new_job(&mut self.rng, self.now, (&self.capacity, &self.site), &self.truth);
         if let Ok(id) = self.core.submit(self.now, job, &*self.store) {
             self.truth.jobs.insert(id, known);
             self.submitted.push(id);
@@ -112,6 +144,7 @@ impl World {
         self.flush();
         let (job, known) = (scope.job, &self.truth.jobs[&scope.job]);
         let tasks = scope.tasks[0].overlap(Tasks { first: 0, last: known.tasks - 1 });
+        let actor = Actor { account: site::account(known.owner.0), role: Role::User };
         self.last_ticket += 1;
         match command {
             // A hold does not keep a task that was running from its automatic retry.
@@ -126,9 +159,10 @@ impl World {
                 self.tickets.retain(|_, (barred, _)| *barred < job);
                 self.truth.retried.extend(matches!(command, Command::Retry(_)).then_some(job));
             }
+            Command::Move(_) => drop(self.truth.moved.insert(job)),
             _ => {}
         }
-        sound(self.core.control(self.now, Ticket(self.last_ticket), command, vec![scope], &*self.store));
+        sound(self.core.control(self.now, Ticket(self.last_ticket), actor, command, vec![scope], &*self.store));
     }
 
     fn advance(&mut self) {
@@ -136,6 +170,7 @@ impl World {
             self.flush();
         }
         sound(self.core.advance(self.now, &*self.store));
+        self.core.check_none_is_overlooked(self.now);
         for effect in self.core.take_effects() {
             match effect {
                 Effect::Hire(id) => drop(self.shepherds.insert(id, (Shepherd::default(), false))),
@@ -154,7 +189,13 @@ impl World {
 
     fn carry_out(&mut self, effect: Effect) {
         let (id, message) = match effect {
-            Effect::Grant { shepherd, first, count, allocation, .. } => {
+            Effect::Grant(Award { shepherd, first, count, allocation, queue, owner, group, .. }) => {
+                // Now and then the owner cannot be looked up.
+                if self.rng.u8(..50) == 0 {
+                    return self.core.withhold(shepherd, owner, Bar::Unknown);
+                }
+                let ids = (0..count).map(|number| AttemptId { position: first.position + number, ..first });
+                self.truth.parties.extend(ids.map(|id| (id, (queue, owner, group))));
                 self.summary.granted_ahead += count as usize - 1;
                 (shepherd, Message::Grant { first, count, allocation })
             }
@@ -168,6 +209,7 @@ impl World {
                 return;
             }
             Effect::Hire(_) => return,
+            Effect::LookUp(user) => return self.core.introduce(self.now, site::account(user.0)),
             Effect::ProbeGpus => return self.core.gpus_probed(self.now, Default::default()),
         };
         if let Some((shepherd, _)) = self.shepherds.get_mut(&id) {
@@ -202,9 +244,12 @@ impl World {
                 suspended: false,
                 cancelled: false,
             });
-            let running =
-                self.shepherds.values().filter_map(|(shepherd, _)| Some(&shepherd.running.as_ref()?.allocation));
-            truth::check_fit(&self.capacity, &running.collect::<Vec<_>>())?;
+            let running = || self.shepherds.values().filter_map(|(shepherd, _)| shepherd.running.as_ref());
+            truth::check_fit(&self.capacity, &running().map(|task| &task.allocation).collect::<Vec<_>>())?;
+            let counted = running().filter(|task| !self.truth.moved.contains(&task.id.job));
+            self.site.check_limits(
+                &counted.map(|task| (self.truth.parties[&task.id], &task.allocation)).collect::<Vec<_>>(),
+            )?;
         }
         Ok(())
     }
@@ -239,7 +284,7 @@ impl World {
         self.tickets.clear();
         self.submitted.drain(..).for_each(|job| drop(self.truth.jobs.remove(&job)));
         let journals: Vec<_> = self.shepherds.keys().copied().collect();
-        self.core = restore(self.now, &self.capacity, &mut self.store, &journals);
+        self.core = restore(self.now, (&self.site, &self.capacity, self.depth), &mut self.store, &journals);
         for (shepherd, is_buried) in self.shepherds.values_mut() {
             *is_buried = fault == Fault::PowerLoss;
             shepherd.is_dead |= fault == Fault::PowerLoss || (shepherd.running.is_none() && self.rng.bool());
@@ -268,6 +313,7 @@ impl World {
 
     /// With no more faults, and nothing held or suspended, everything must end.
     fn drain(&mut self) -> Verdict {
+        self.pause(None);
         for round in 0..MOST_ROUNDS {
             self.now = self.now + Duration::from_millis(if round % 16 == 0 { 200 } else { 1 });
             if round % 64 == 0 {

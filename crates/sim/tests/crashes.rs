@@ -36,6 +36,7 @@ fn many_faults_at_random() {
                 && reached(|s| s.granted_ahead)
                 && reached(|s| s.lost_to_reboots)
                 && reached(|s| s.revived)
+                && reached(|s| s.routed)
         );
     }
 }

@@ -5,6 +5,7 @@
 
 mod error;
 mod load;
+mod notices;
 mod open;
 mod prune;
 mod read;

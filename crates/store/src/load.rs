@@ -42,7 +42,9 @@ impl Store {
         jobs.retain(|job| !damaged.contains(&job.id));
         spans.retain(|span| !damaged.contains(&span.job));
         unmet.retain(|(job, _)| jobs.binary_search_by_key(job, |job| job.id).is_ok());
-        Ok((Snapshot { last_job: self.last_job()?, jobs, spans, bookings: self.bookings()?, unmet }, damaged))
+        let unrouted =
+            self.all("SELECT job, since FROM unrouted", [], |row| Ok((JobId(row.get()?), Time(row.get()?))))?;
+        Ok((Snapshot { last_job: self.last_job()?, jobs, spans, bookings: self.bookings()?, unmet, unrouted }, damaged))
     }
 
     /// The rows that can be read. The query's first column is the job to blame for the others.

@@ -11,7 +11,7 @@ use rusqlite::{Connection, OpenFlags};
 use crate::{Error, Reader, Result, Store};
 
 /// Entry N turns format N into format N + 1. A released entry is never edited.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 
 pub const FORMAT_VERSION: u32 = MIGRATIONS.len() as u32;
 

@@ -17,12 +17,15 @@ impl Store {
         }
         self.set_meta("last_job", &self.last_job()?.to_string())?;
         let statements = [
-            "DELETE FROM jobs WHERE id = ?",
             "DELETE FROM specs WHERE job = ?",
             "DELETE FROM lines WHERE job = ?",
             "DELETE FROM endings WHERE job = ?",
             "DELETE FROM dependencies WHERE job = ?",
             "DELETE FROM events WHERE job = ?",
+            "DELETE FROM unrouted WHERE job = ?",
+            "DELETE FROM notices WHERE job = ?",
+            // Last, as it tells whose room the rest gives back.
+            "DELETE FROM jobs WHERE id = ?",
         ];
         statements.iter().try_for_each(|sql| jobs.iter().try_for_each(|job| self.execute(sql, [job.0])))
     }

@@ -26,6 +26,7 @@ pub struct Note {
     pub at: Time,
     pub kind: EventKind,
     pub tasks: Option<Tasks>,
+    pub detail: Option<String>,
 }
 
 pub struct Usage {
@@ -108,6 +109,12 @@ impl Reader {
         self.one("SELECT CAST(value AS TEXT) FROM meta WHERE key = ?", [key], |row| row.get())
     }
 
+    /// The bytes of output, scripts, environments and lines that are kept for the user.
+    pub fn kept_bytes(&self, owner: UserId) -> Result<u64> {
+        let bytes = self.one("SELECT max(bytes, 0) FROM kept WHERE owner = ?", [owner.0], |row| row.get::<i64>())?;
+        Ok(bytes.unwrap_or(0).unsigned_abs())
+    }
+
     pub fn job_with_key(&self, owner: UserId, key: &str) -> Result<Option<JobId>> {
         self.one("SELECT job FROM specs WHERE submission_key = ?", [owned_key(owner, key)], |row| row.get().map(JobId))
     }
@@ -142,7 +149,7 @@ impl Reader {
     }
 
     /// All that a shepherd needs to start `tasks`.
-    pub fn launch(&self, job: JobId, tasks: Tasks, queue: String) -> Result<Launch> {
+    pub fn launch(&self, job: JobId, tasks: Tasks) -> Result<Launch> {
         let read = |row: &mut Columns| {
             Ok((serde_json::from_slice::<Spec>(row.bytes()?)?, row.get()?, row.get::<Option<i64>>()?))
         };
@@ -155,7 +162,6 @@ impl Reader {
             script: script.map(|id| self.blob(id)).transpose()?,
             lines: if spec.has_lines { self.lines(job, tasks)? } else { Vec::new() },
             spec,
-            queue,
         })
     }
 
@@ -268,10 +274,10 @@ impl Reader {
     }
 
     pub fn notes(&self, job: JobId) -> Result<Vec<Note>> {
-        self.all("SELECT at, kind, first, last FROM events WHERE job = ? ORDER BY number", [job.0], |row| {
+        self.all("SELECT at, kind, first, last, detail FROM events WHERE job = ? ORDER BY number", [job.0], |row| {
             let (at, kind) = (Time(row.get()?), row.word()?);
             let tasks = row.get::<Option<u32>>()?.zip(row.get()?).map(|(first, last)| Tasks { first, last });
-            Ok(Note { at, kind, tasks })
+            Ok(Note { at, kind, tasks, detail: row.get()? })
         })
     }
 
@@ -289,6 +295,10 @@ fn missing(what: &str) -> Error {
 impl History for Reader {
     fn job(&self, job: JobId) -> std::result::Result<Option<Job>, Refusal> {
         Ok(self.find_job(job)?)
+    }
+
+    fn spec(&self, job: JobId) -> std::result::Result<Spec, Refusal> {
+        Ok(Reader::spec(self, job)?)
     }
 
     fn endings(

@@ -3,19 +3,22 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use const_format::concatcp;
 use qyard_model::ledger::{Dependency, Ending, Job, Place, Span};
 use qyard_model::{
-    Demand, Exit, JobId, Outcome, QueueId, Reason, Run, Settings, ShepherdId, StartFailure, Tally, Tasks, Time, UserId,
-    limits,
+    Demand, Exit, GroupId, JobId, Notify, Outcome, QueueId, Reason, Run, Settings, ShepherdId, StartFailure, Tally,
+    Tasks, Time, UserId, limits,
 };
 use rusqlite::Row;
 use rusqlite::types::{FromSql, ValueRef};
 
 use crate::{Error, Result};
 
-pub(crate) const JOB_COLUMNS: &str = "id, owner, fingerprint, submitted_at, queue, priority, cpus, extras, time_limit_micros, \
-    start_at, retries, at_once, state, reason, paused, held, queued, running, suspended, succeeded, failed, cancelled, \
-    started_at, ended_at, exit_code, signal, end_reason";
+/// The columns of a job that can change, as `Columns::job` reads and `Store::write_job` binds them.
+pub(crate) const CHANGING_COLUMNS: &str = "queue, priority, cpus, extras, time_limit_micros, start_at, retries, at_once, \
+    notify, state, reason, paused, locked, held, queued, running, suspended, succeeded, failed, cancelled, started_at, \
+    ended_at, exit_code, signal, end_reason";
+pub(crate) const JOB_COLUMNS: &str = concatcp!("id, owner, fingerprint, submitted_at, owner_group, ", CHANGING_COLUMNS);
 pub(crate) const SPAN_COLUMNS: &str = "job, last, first, attempt, failures, place, shepherd, since";
 pub(crate) const ENDING_COLUMNS: &str = "job, last, first, attempt, superseded, exit_code, signal, reason, ended_from, \
     started_at, ended_at, wall_micros, cpu_micros, peak_memory_bytes, stdout_bytes, stderr_bytes, failed_step, errno";
@@ -90,6 +93,7 @@ impl<'a> Columns<'a> {
             owner: UserId(self.get()?),
             fingerprint: self.get()?,
             submitted_at: Time(self.get()?),
+            group: GroupId(self.get()?),
             queue: QueueId(self.get()?),
             settings: Settings {
                 priority: self.get()?,
@@ -98,10 +102,12 @@ impl<'a> Columns<'a> {
                 start_at: self.time()?,
                 retries: self.get()?,
                 at_once: self.get()?,
+                notify: Notify(self.get()?),
             },
             state: self.word()?,
             reason: self.optional_word()?,
             paused: self.get()?,
+            locked: self.get()?,
             tally: Tally {
                 held: self.get()?,
                 queued: self.get()?,
@@ -134,11 +140,13 @@ impl<'a> Columns<'a> {
                 owner: UserId(self.row.get(start + 1).unwrap_or(0)),
                 fingerprint: 0,
                 submitted_at: Time(self.row.get(start + 3).unwrap_or(0)),
+                group: GroupId(0),
                 queue: QueueId(0),
                 settings: Settings::default(),
                 state: outcome.state(),
                 reason: outcome.reason,
                 paused: false,
+                locked: false,
                 tally: Tally { failed: 1, ..Tally::default() },
                 started_at: None,
                 ended_at: None,

@@ -17,7 +17,9 @@ pub fn salvage(path: &Path, damaged: &Store) -> Result<PathBuf> {
     }
     let mut fresh = Store::open(&fresh_path)?;
     let mut lost_dependencies = false;
-    for table in fresh.all("SELECT name FROM sqlite_schema WHERE type = 'table'", [], |row| row.get::<String>())? {
+    // What is kept for each user is counted afresh as the rows go in.
+    let tables = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT IN ('kept', 'sqlite_sequence')";
+    for table in fresh.all(tables, [], |row| row.get::<String>())? {
         let key = fresh
             .all("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", [&table], |row| row.get::<String>())?;
         // Read from both ends, which gets all but the pages between the first and last bad one.

@@ -13,6 +13,8 @@ use crate::{Listed, Reader, Result};
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     pub owner: Option<UserId>,
+    /// A job that is named by its own id passes whoever owns it.
+    pub any_owner_by_id: bool,
     pub queue: Option<QueueId>,
     /// The name itself, or a pattern with `*`, `?` and `[...]`.
     pub name: Option<Bytes>,
@@ -158,7 +160,7 @@ impl Reader {
         let parameters = (
             low.0,
             high.0,
-            filter.owner.map(|owner| owner.0),
+            filter.owner.filter(|_| !filter.any_owner_by_id || low < high).map(|owner| owner.0),
             filter.queue.map(|queue| queue.0),
             filter.name.as_deref(),
             states.join(" "),

@@ -1,14 +1,28 @@
 //! Applying the core's changes. They gather in one transaction until `commit`.
 
+use std::sync::LazyLock;
+
 use qyard_model::ledger::{Change, EndedFrom, Ending, Job, Payload, Place, Span};
 use qyard_model::{JobId, Outcome, UserId};
 use rusqlite::{Params, ToSql, params};
 
-use crate::rows::place_word;
+use crate::rows::{CHANGING_COLUMNS, place_word};
 use crate::{Result, Store};
 
 /// Lines are stored in rows of about this size, so a grant reads little more than it needs.
 const LINES_PER_ROW_BYTES: usize = 3500;
+
+static UPDATE_JOB: LazyLock<String> =
+    LazyLock::new(|| format!("UPDATE jobs SET ({CHANGING_COLUMNS}) = ({}) WHERE id = ?", marks(CHANGING_COLUMNS)));
+static INSERT_JOB: LazyLock<String> = LazyLock::new(|| {
+    let columns =
+        format!("{CHANGING_COLUMNS}, id, owner, owner_group, fingerprint, submitted_at, is_array, name, summary");
+    format!("INSERT INTO jobs ({columns}) VALUES ({})", marks(&columns))
+});
+
+fn marks(columns: &str) -> String {
+    vec!["?"; columns.split(',').count()].join(", ")
+}
 
 fn word(value: impl Into<&'static str>) -> &'static str {
     value.into()
@@ -53,14 +67,7 @@ impl Store {
     fn apply_one(&self, change: &Change) -> Result<()> {
         match change {
             Change::Submitted(job, payload) => self.insert_job(job, payload),
-            Change::Job(job) => self.write_job(
-                "UPDATE jobs SET (queue, priority, cpus, extras, time_limit_micros, start_at, retries, at_once, state, reason,
-                     paused, held, queued, running, suspended, succeeded, failed, cancelled, started_at, ended_at,
-                     exit_code, signal, end_reason) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
-                 WHERE id = ?",
-                job,
-                &[],
-            ),
+            Change::Job(job) => self.write_job(&UPDATE_JOB, job, &[]),
             Change::Amended(job, amendment) => {
                 self.execute("UPDATE jobs SET name = ? WHERE id = ?", (&amendment.name.0, job.0))?;
                 let owner =
@@ -78,7 +85,9 @@ impl Store {
             Change::SpanGone((job, last)) => {
                 self.execute("DELETE FROM spans WHERE job = ? AND last = ?", (job.0, last))
             }
-            Change::Booking(shepherd, Some(allocation)) => self.execute("REPLACE INTO bookings VALUES (?, ?)", (shepherd.0, serde_json::to_string(allocation)?)),
+            Change::Booking(shepherd, Some(allocation)) => {
+                self.execute("REPLACE INTO bookings VALUES (?, ?)", (shepherd.0, serde_json::to_string(allocation)?))
+            }
             Change::Booking(shepherd, None) => self.execute("DELETE FROM bookings WHERE shepherd = ?", [shepherd.0]),
             Change::Ended(ending) => self.insert_ending(ending),
             Change::Reopened(ending) => {
@@ -95,10 +104,16 @@ impl Store {
                 (job.0, dependency.on.0, dependency.task.map_or(-1, i64::from), word(dependency.condition), met),
             ),
             Change::DependenciesCleared(job) => self.execute("DELETE FROM dependencies WHERE job = ?", [job.0]),
-            Change::Event { job, at, kind, tasks } => self.execute(
+            Change::Event { job, at, kind, tasks, detail } => self.execute(
                 "INSERT INTO events
-                 VALUES (?1, (SELECT coalesce(max(number), 0) + 1 FROM events WHERE job = ?1), ?2, ?3, ?4, ?5)",
-                (job.0, at.0, word(kind), tasks.map(|tasks| tasks.first), tasks.map(|tasks| tasks.last)),
+                 VALUES (?1, (SELECT coalesce(max(number), 0) + 1 FROM events WHERE job = ?1), ?2, ?3, ?4, ?5, ?6)",
+                (job.0, at.0, word(kind), tasks.map(|tasks| tasks.first), tasks.map(|tasks| tasks.last), detail),
+            ),
+            Change::Unrouted(job, Some(since)) => self.execute("REPLACE INTO unrouted VALUES (?, ?)", (job.0, since.0)),
+            Change::Unrouted(job, None) => self.execute("DELETE FROM unrouted WHERE job = ?", [job.0]),
+            Change::Notice(notice) => self.execute(
+                "INSERT INTO notices VALUES (NULL, ?, ?, ?)",
+                (notice.job.0, word(notice.channel), word(notice.state)),
             ),
         }
     }
@@ -106,13 +121,11 @@ impl Store {
     fn insert_job(&self, job: &Job, payload: &Payload) -> Result<()> {
         let spec = &payload.spec;
         self.write_job(
-            "INSERT INTO jobs (queue, priority, cpus, extras, time_limit_micros, start_at, retries, at_once, state, reason,
-                 paused, held, queued, running, suspended, succeeded, failed, cancelled, started_at, ended_at,
-                 exit_code, signal, end_reason, id, owner, fingerprint, submitted_at, is_array, name, summary)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            &INSERT_JOB,
             job,
             params![
                 job.owner.0,
+                job.group.0,
                 job.fingerprint,
                 job.submitted_at.0,
                 spec.array.is_some(),
@@ -142,9 +155,11 @@ impl Store {
             settings.start_at.map(|at| at.0),
             settings.retries,
             settings.at_once,
+            settings.notify.0,
             word(job.state),
             job.reason.map(word),
             job.paused,
+            job.locked,
             tally.held,
             tally.queued,
             tally.running,

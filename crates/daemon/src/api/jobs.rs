@@ -3,58 +3,49 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
 use qyard_model::api::{
     Control, ControlResult, Listing, Prune, Pruned, Selection, Submission, Submitted, TaskQuery, TaskRow, Why,
 };
-use qyard_model::{JobId, Refusal, UserId};
+use qyard_model::{JobId, Refusal, Role};
 use qyard_store::{Filter, Reader};
 
 use super::{About, Answer, Caller, JSON_LINES, Sent, push_line, streamed};
 use crate::engine::{Admission, Chosen, Input};
 use crate::site::{Site, blocking};
-use crate::views::{self, Subject};
+use crate::views::{self, Subject, Viewer};
 
 /// A list is read in pages of about this size, so that a slow reader keeps no transaction open.
 const PAGE_BYTES: usize = 192 << 10;
 
 pub(super) async fn submit(
     State(site): State<Arc<Site>>,
-    Extension(caller): Caller,
+    caller: Caller,
     Sent(submission): Sent<Submission>,
 ) -> Answer<(StatusCode, Json<Submitted>)> {
-    let admission = Box::new(Admission::new(&site, caller, submission)?);
+    let admission = Box::new(Admission::new(&site.setup().config, caller.actor.account, caller.group, submission)?);
     let id = site.ask(|reply| Input::Submit(admission, reply)).await?;
     Ok((StatusCode::CREATED, Json(Submitted { id })))
 }
 
-pub(super) async fn choose(site: &Arc<Site>, caller: UserId, selection: Selection) -> Result<Box<Chosen>, Refusal> {
-    if selection.is_empty() {
-        return Err(Refusal::invalid("say which jobs: by id, by a filter, or all"));
-    }
-    let (site, names_user) = (site.clone(), selection.user.is_some());
-    let look_up = move || Ok(Box::new(Chosen { caller, filter: site.filter(caller, &selection)?, ids: selection.ids }));
-    if names_user { blocking(look_up).await } else { look_up() }
-}
-
 pub(super) async fn control(
     State(site): State<Arc<Site>>,
-    Extension(caller): Caller,
+    caller: Caller,
     Sent(Control { jobs, action }): Sent<Control>,
 ) -> Answer<Json<ControlResult>> {
-    let chosen = choose(&site, caller, jobs).await?;
+    let chosen = caller.choose(&site, jobs, Role::Operator).await?;
     Ok(Json(site.ask(|reply| Input::Control(chosen, action, reply)).await?))
 }
 
 pub(super) async fn prune(
     State(site): State<Arc<Site>>,
-    Extension(caller): Caller,
+    caller: Caller,
     Sent(prune): Sent<Prune>,
 ) -> Answer<Json<Pruned>> {
-    let mut chosen = choose(&site, caller, prune.jobs).await?;
+    let mut chosen = caller.choose(&site, prune.jobs, Role::Manager).await?;
     chosen.filter.ended_before = prune.ended_before;
     let mut total = Pruned::default();
     loop {
@@ -74,12 +65,13 @@ pub(super) async fn prune(
 
 pub(super) async fn show(
     State(site): State<Arc<Site>>,
-    Extension(caller): Caller,
+    caller: Caller,
     About(target, NoQuery {}): About<NoQuery>,
 ) -> Answer<Response> {
     let json = site.read(move |site, reader| {
-        let (job, tasks) = reader.resolve(caller, target)?;
-        Subject::read(reader, job)?.detail(site, reader, tasks)
+        let (job, tasks) = reader.resolve(caller.user(), target)?;
+        let viewer = Viewer::new(site, &caller.actor);
+        Subject::read_for(&viewer, reader, job)?.detail(&viewer, reader, tasks)
     });
     Ok(([(header::CONTENT_TYPE, "application/json")], json.await?).into_response())
 }
@@ -90,10 +82,10 @@ pub(super) struct NoQuery {}
 
 pub(super) async fn why(
     State(site): State<Arc<Site>>,
-    Extension(caller): Caller,
+    caller: Caller,
     About(target, NoQuery {}): About<NoQuery>,
 ) -> Answer<Json<Why>> {
-    let (id, _) = site.read(move |_, reader| Ok(reader.resolve(caller, target)?)).await?;
+    let (id, _) = site.read(move |_, reader| Ok(reader.resolve(caller.user(), target)?)).await?;
     if let Some(why) = site.ask(|reply| Input::Why(id, reply)).await? {
         return Ok(Json(why));
     }
@@ -104,12 +96,12 @@ pub(super) async fn why(
 
 pub(super) async fn tasks(
     State(site): State<Arc<Site>>,
-    Extension(caller): Caller,
+    caller: Caller,
     About(target, query): About<TaskQuery>,
 ) -> Answer<Json<Vec<TaskRow>>> {
-    let rows = site.read(move |_, reader| {
-        let (job, tasks) = reader.resolve(caller, target)?;
-        Subject::read(reader, job)?.tasks(reader, tasks, query)
+    let rows = site.read(move |site, reader| {
+        let (job, tasks) = reader.resolve(caller.user(), target)?;
+        Subject::read_for(&Viewer::new(site, &caller.actor), reader, job)?.tasks(reader, tasks, query)
     });
     Ok(Json(rows.await?))
 }
@@ -119,19 +111,21 @@ type Remaining = Vec<(JobId, JobId)>;
 
 pub(super) async fn list(
     State(site): State<Arc<Site>>,
-    Extension(caller): Caller,
+    caller: Caller,
     Sent(listing): Sent<Listing>,
 ) -> Answer<Response> {
-    let chosen = choose(&site, caller, Selection { all: true, ..listing.jobs }).await?;
-    let filter = chosen.filter.clone();
-    let first = site.read(move |site, reader| {
-        next_page(site, reader, &chosen.filter, ranges(reader, &chosen, listing.latest_finished)?)
+    // A list is of everybody's jobs, unless it is of all one's own.
+    let user = listing.jobs.user.or((!listing.jobs.all).then(|| Selection::ALL_USERS.into()));
+    let chosen = Arc::new(*caller.choose(&site, Selection { all: true, user, ..listing.jobs }, Role::User).await?);
+    let first = site.read({
+        let chosen = chosen.clone();
+        move |site, reader| next_page(site, reader, &chosen, ranges(reader, &chosen, listing.latest_finished)?)
     });
     let (mut page, mut remaining) = first.await?;
     Ok(streamed(JSON_LINES, |pipe| async move {
         while !remaining.is_empty() {
-            let filter = filter.clone();
-            let next = site.read_committed(move |site, reader| next_page(site, reader, &filter, remaining));
+            let chosen = chosen.clone();
+            let next = site.read_committed(move |site, reader| next_page(site, reader, &chosen, remaining));
             (page, remaining) = tokio::join!(next, pipe.send(page)).0?;
         }
         pipe.send(page).await;
@@ -141,16 +135,20 @@ pub(super) async fn list(
 
 /// The ids are fixed at the start, so that a job that ends while the list is read stays in it.
 fn ranges(reader: &Reader, chosen: &Chosen, latest_finished: Option<u32>) -> Result<Remaining, Refusal> {
-    let selected = reader.select_all(chosen.caller, &chosen.ids)?;
+    let caller = chosen.actor.account.user;
+    let selected = reader.select_all(caller, &chosen.ids)?;
     let Some(count) = latest_finished else { return Ok(selected.ranges) };
     let mut ids = Vec::new();
-    reader.scan_latest_finished(&chosen.filter, |listed| {
-        if ids.len() == count as usize {
-            return ControlFlow::Break(());
-        }
-        ids.extend(selected.contains(listed.job.id).then_some(listed.job.id));
-        ControlFlow::Continue(())
-    })?;
+    reader.scan_latest_finished(
+        &Filter { owner: chosen.filter.owner.or(Some(caller)), ..chosen.filter.clone() },
+        |listed| {
+            if ids.len() == count as usize {
+                return ControlFlow::Break(());
+            }
+            ids.extend(selected.contains(listed.job.id).then_some(listed.job.id));
+            ControlFlow::Continue(())
+        },
+    )?;
     ids.extend(reader.unfinished()?.into_iter().filter(|job| selected.contains(*job)));
     ids.sort();
     Ok(JobId::runs(&ids).collect())
@@ -159,16 +157,16 @@ fn ranges(reader: &Reader, chosen: &Chosen, latest_finished: Option<u32>) -> Res
 fn next_page(
     site: &Site,
     reader: &Reader,
-    filter: &Filter,
+    chosen: &Chosen,
     mut remaining: Remaining,
 ) -> Result<(Vec<u8>, Remaining), Refusal> {
-    let (mut page, mut next) = (Vec::new(), None);
-    reader.scan(&remaining, filter, |listed| {
+    let (mut page, mut next, viewer) = (Vec::new(), None, Viewer::new(site, &chosen.actor));
+    reader.scan(&remaining, &chosen.filter, |listed| {
         if page.len() >= PAGE_BYTES {
             next = Some(listed.job.id);
             return ControlFlow::Break(());
         }
-        push_line(&mut page, &views::row(site, &listed));
+        push_line(&mut page, &views::row(&viewer, &listed));
         ControlFlow::Continue(())
     })?;
     let Some(next) = next else { return Ok((page, Vec::new())) };

@@ -1,12 +1,14 @@
 //! The HTTP API on the daemon's socket.
 
+mod caller;
+mod config;
+mod connections;
 mod jobs;
 mod output;
 mod wait;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request, State};
@@ -15,14 +17,13 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use hyper::service::{Service, service_fn};
-use hyper_util::rt::TokioIo;
-use hyper_util::service::TowerToHyperService;
-use qyard_host::socket;
+
 use qyard_model::api::Status;
-use qyard_model::{Refusal, RefusalKind, Target, UserId, limits};
+use qyard_model::{Refusal, RefusalKind, Role, Target, limits};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
+
+use caller::Caller;
 
 use crate::engine::Input;
 use crate::site::{Site, blocking};
@@ -36,10 +37,12 @@ pub(crate) fn serve(
 ) -> io::Result<impl Future<Output = ()>> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::UnixListener::from_std(listener)?;
-    let owner = site.owner;
+
     let router = Router::new()
         .route("/v1/daemon", get(status))
         .route("/v1/daemon/stop", post(stop))
+        .route("/v1/config", get(config::document).post(config::change))
+        .route("/v1/queues", get(config::queues))
         .route("/v1/jobs", post(jobs::submit))
         .route("/v1/jobs/{id}", get(jobs::show))
         .route("/v1/jobs/{id}/tasks", get(jobs::tasks))
@@ -54,36 +57,12 @@ pub(crate) fn serve(
                 "this daemon does not know that request; `qyard daemon stop` lets a newer one start",
             ))
         })
-        .with_state(site);
-    Ok(async move {
-        loop {
-            let stream = match listener.accept().await {
-                Ok((stream, _)) => stream,
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
-                }
-            };
-            let Some(caller) = socket::peer(&stream).ok().filter(|caller| *caller == owner) else {
-                continue;
-            };
-            let routes = TowerToHyperService::new(router.clone());
-            let service = service_fn(move |mut request: Request<_>| {
-                request.extensions_mut().insert(caller);
-                routes.call(request)
-            });
-            tokio::spawn(
-                hyper::server::conn::http1::Builder::new()
-                    .auto_date_header(false)
-                    .serve_connection(TokioIo::new(stream), service),
-            );
-        }
-    })
+        .with_state(site.clone());
+    Ok(connections::accept_all(listener, router, site))
 }
 
-async fn status(State(site): State<Arc<Site>>) -> Answer<Json<Status>> {
-    let load = site.ask(Input::Sync).await?;
+async fn status(State(site): State<Arc<Site>>, caller: Caller) -> Answer<Json<Status>> {
+    let (load, setup) = (site.ask(Input::Sync).await?, site.setup());
     Ok(Json(Status {
         pid: std::process::id(),
         version: env!("CARGO_PKG_VERSION").into(),
@@ -91,25 +70,29 @@ async fn status(State(site): State<Arc<Site>>) -> Answer<Json<Status>> {
         home: site.home.root().to_owned().into(),
         log: site.home.daemon_log().into(),
         started_at: site.started_at,
-        cpus: site.capacity.cpus,
-        capacity: site.capacity.clone(),
+        cpus: setup.capacity.cpus,
+        capacity: (*setup.capacity).clone(),
         free: load.free,
         cgroups: site.cgroups.clone(),
-        has_nvml: site.has_nvml,
+        has_nvml: setup.has_nvml(),
+        fences_gpus: setup.fences_gpus(&site),
+        shared: site.is_shared,
+        role: caller.actor.role,
+        mail: crate::notices::mail::means(&setup.config.mail),
         cpus_in_use: load.cpus_in_use,
         unfinished_jobs: load.unfinished_jobs,
-        keep_seconds: site.keep.as_secs(),
+        keep_seconds: setup.config.keep.as_secs(),
         trouble: load.trouble,
     }))
 }
 
-async fn stop(State(site): State<Arc<Site>>) -> Answer<Json<Status>> {
-    let status = status(State(site.clone())).await;
+async fn stop(State(site): State<Arc<Site>>, caller: Caller) -> Answer<Json<Status>> {
+    caller.require(Role::Owner, "stop the daemon")?;
+    let status = status(State(site.clone()), caller).await;
     site.tell(Input::Stop);
     status
 }
 
-type Caller = axum::Extension<UserId>;
 type Answer<T> = Result<T, Rejection>;
 
 /// A refusal on its way out.
@@ -126,6 +109,7 @@ impl IntoResponse for Rejection {
         let status = match self.0.kind {
             RefusalKind::Invalid => StatusCode::BAD_REQUEST,
             RefusalKind::NotFound => StatusCode::NOT_FOUND,
+            RefusalKind::Forbidden => StatusCode::FORBIDDEN,
             RefusalKind::Conflict => StatusCode::CONFLICT,
             RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
@@ -144,10 +128,9 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Sent<T> {
     type Rejection = Rejection;
 
     async fn from_request(request: Request, _: &S) -> Answer<Self> {
-        let announced =
-            request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-        limits::check_size("the request", announced.unwrap_or(0), limits::REQUEST_BYTES)?;
-        let body = axum::body::to_bytes(request.into_body(), limits::REQUEST_BYTES).await.map_err(malformed)?;
+        let (announced, most) = connections::body_size(&request);
+        limits::check_size("the request", announced.unwrap_or(0), most)?;
+        let body = axum::body::to_bytes(request.into_body(), most).await.map_err(malformed)?;
         let is_small = body.len() <= SMALL_REQUEST_BYTES;
         let parse = move || serde_json::from_slice(&body).map(Self).map_err(malformed);
         if is_small { parse() } else { blocking(parse).await }

@@ -3,17 +3,21 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
+use qyard_host::accounts::Identity;
+use qyard_host::errand::{Errand, Task};
 use qyard_host::output;
 use qyard_model::api::{OutputQuery, TaskQuery};
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{JobId, Refusal, Tasks};
+use qyard_model::{GroupId, JobId, Refusal, Role, Tasks, UserId, printable};
 use qyard_store::Reader;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, Command};
 use tokio::sync::broadcast::Receiver;
 
 use super::{About, Answer, Caller, Pipe, streamed};
@@ -26,13 +30,18 @@ const LOOK_EVERY: (Duration, Duration) = (Duration::from_millis(5), Duration::fr
 
 pub(super) async fn output(
     State(site): State<Arc<Site>>,
-    Extension(caller): Caller,
+    caller: Caller,
     About(target, query): About<OutputQuery>,
 ) -> Answer<Response> {
     let commits = site.commits.subscribe();
     let found = site.read(move |site, reader| {
-        let (job, tasks) = reader.resolve(caller, target)?;
+        let (job, tasks) = reader.resolve(caller.user(), target)?;
         let subject = Subject::read(reader, job)?;
+        if !caller.actor.may(Role::Manager, subject.job.owner) {
+            return Err(Refusal::forbidden(format!(
+                "job {job} is another user's, so its output is not for you to read"
+            )));
+        }
         let position =
             subject.single(tasks).ok_or_else(|| Refusal::invalid(format!("{target} is several tasks; name one")))?;
         let latest =
@@ -42,12 +51,18 @@ pub(super) async fn output(
             return Err(Refusal::not_found(format!("{target} has no attempt {}; its latest is {latest}", id.attempt)));
         }
         let source = Source::find(site, reader, id, query)?;
-        let file = output::open(&source.path).map_err(|error| Refusal::conflict(error.to_string()))?;
-        Ok((id, source, file))
+        let file = source.only_as.is_none().then(|| output::open(&source.path)).transpose().map_err(unreadable)?;
+        Ok((id, source, file.flatten()))
     });
     let (id, source, file) = found.await?;
     let follower = Follower { site, commits, id, query, source, file: file.map(Arc::new) };
-    Ok(streamed("application/octet-stream", |pipe| follower.run(pipe)))
+    // Before the answer begins, so that a refusal can still be one.
+    let reader = follower.start_reader().await?;
+    Ok(streamed("application/octet-stream", |pipe| follower.run(reader, pipe)))
+}
+
+fn unreadable(error: impl ToString) -> Refusal {
+    Refusal::conflict(error.to_string())
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +74,8 @@ enum Stage {
 
 struct Source {
     path: PathBuf,
+    /// Another user named the path, so it is opened only with that user's rights.
+    only_as: Option<(UserId, GroupId)>,
     stage: Stage,
 }
 
@@ -84,7 +101,9 @@ impl Source {
         };
         // An attempt from before `modify -o` has its output here still.
         let kept = output::path(&site.home, id, query.stream);
-        Ok(Self { path: named.filter(|_| !kept.exists()).map_or(kept, |path| path.as_path().into()), stage })
+        let (named, job) = (named.filter(|_| !kept.exists()), &subject.job);
+        let only_as = (named.is_some() && job.owner != site.owner).then_some((job.owner, job.group));
+        Ok(Self { path: named.map_or(kept, |path| path.as_path().into()), only_as, stage })
     }
 }
 
@@ -98,9 +117,12 @@ struct Follower {
 }
 
 impl Follower {
-    async fn run(mut self, pipe: Pipe) -> Result<(), Refusal> {
+    async fn run(mut self, mut reader: Option<Child>, pipe: Pipe) -> Result<(), Refusal> {
         let mut pause = LOOK_EVERY.0;
         loop {
+            if let Some(reader) = reader {
+                return self.relay(reader, pipe).await;
+            }
             // The stage was read before the file, so once it is over nothing can be missed.
             let has_grown = self.send_new(&pipe).await.map_err(|error| Refusal::unavailable(error.to_string()))?;
             if !self.query.follow || self.source.stage == Stage::Over {
@@ -110,11 +132,53 @@ impl Follower {
             tokio::select! {
                 () = tokio::time::sleep(pause), if self.source.stage == Stage::Running => {}
                 () = change_of(self.id.job, &mut self.commits) => {
-                    let (id, query) = (self.id, self.query);
-                    self.source = self.site.read_committed(move |site, reader| Source::find(site, reader, id, query)).await?;
+                    self.find_again().await?;
+                    reader = self.start_reader().await?;
                 }
             }
         }
+    }
+
+    async fn find_again(&mut self) -> Result<(), Refusal> {
+        let (id, query) = (self.id, self.query);
+        self.source = self.site.read_committed(move |site, reader| Source::find(site, reader, id, query)).await?;
+        Ok(())
+    }
+
+    /// If the file is only for its owner to open: a process of theirs that has opened it.
+    async fn start_reader(&self) -> Result<Option<Child>, Refusal> {
+        let Some((owner, group)) = self.source.only_as else { return Ok(None) };
+        let identity = Some(Identity::new(&*self.site.directory.account(owner).await?, group));
+        let task = Task::Read { path: self.source.path.clone().into(), offset: self.query.offset };
+        let (command, input) = Errand { identity, task }.command();
+        let mut reader =
+            Command::from(command).stdout(Stdio::piped()).kill_on_drop(true).spawn().map_err(unreadable)?;
+        if let Some((stdin, stdout)) = reader.stdin.as_mut().zip(reader.stdout.as_mut())
+            && stdin.write_all(&input).await.is_ok()
+            && stdout.read_u8().await.is_ok()
+        {
+            return Ok(Some(reader));
+        }
+        let said = reader.wait_with_output().await.map_err(unreadable)?.stderr;
+        Err(unreadable(printable(said.strip_prefix(b"qyard: ").unwrap_or(&said).trim_ascii())))
+    }
+
+    async fn relay(mut self, mut reader: Child, pipe: Pipe) -> Result<(), Refusal> {
+        let mut stdout = reader.stdout.take().expect("it was piped");
+        loop {
+            // With its input closed, it goes to the end of the file and exits.
+            reader.stdin.take_if(|_| !self.query.follow || self.source.stage == Stage::Over);
+            let mut piece = Vec::with_capacity(64 << 10);
+            tokio::select! {
+                count = stdout.read_buf(&mut piece) => match count.map_err(unreadable)? {
+                    0 => break,
+                    _ => pipe.send(piece).await,
+                },
+                () = change_of(self.id.job, &mut self.commits), if reader.stdin.is_some() => self.find_again().await?,
+            }
+        }
+        let status = reader.wait().await.map_err(unreadable)?;
+        status.success().then_some(()).ok_or_else(|| unreadable(format!("its reader ended with {status}")))
     }
 
     /// Sends up to the file's present end, even if the job writes faster than the client reads.

@@ -5,17 +5,15 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use qyard_model::api::{Progress, Selection};
 use qyard_model::ledger::{Job, Scope};
-use qyard_model::{JobId, Refusal, Tally};
+use qyard_model::{JobId, Refusal, Role, Tally};
 use qyard_store::{Filter, Reader, Selected};
 use tokio::sync::broadcast::Receiver;
 use tokio::time::{Instant, sleep_until};
 
-use super::jobs::choose;
 use super::{Answer, Caller, JSON_LINES, Pipe, Sent, push_line, streamed};
 use crate::site::Site;
 
@@ -24,17 +22,17 @@ const UNSUCCESSFUL_NAMED: usize = 10;
 
 pub(super) async fn wait(
     State(site): State<Arc<Site>>,
-    Extension(caller): Caller,
+    caller: Caller,
     Sent(selection): Sent<Selection>,
 ) -> Answer<Response> {
     if !selection.states.is_empty() {
         return Err(Refusal::invalid("a wait cannot select by state, since that is what changes").into());
     }
-    let chosen = choose(&site, caller, selection).await?;
+    let chosen = caller.choose(&site, selection, Role::User).await?;
     let filter = chosen.filter.clone();
     let commits = site.commits.subscribe();
     let selected = site.read(move |_, reader| {
-        let selected = reader.select_all(caller, &chosen.ids)?;
+        let selected = reader.select_all(caller.user(), &chosen.ids)?;
         let mut is_mistyped = chosen.filter.name.is_some();
         if is_mistyped {
             reader.scan(&selected.ranges, &chosen.filter, |_| {

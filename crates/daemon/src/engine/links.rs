@@ -8,7 +8,7 @@ use std::time::Duration;
 use qyard_core::Fate;
 use qyard_host::{Mark, cgroup, journal, output, scratch, shepherd, socket, wire};
 use qyard_model::shepherd::{Order, Report};
-use qyard_model::{ShepherdId, Stream};
+use qyard_model::{ShepherdId, Stream, UserId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
@@ -26,6 +26,8 @@ pub(crate) struct News {
     pub(super) fate: Option<Fate>,
     /// It ended in a way that the next one may too.
     pub(super) fault: Option<String>,
+    /// A grant was kept back, as its owner could not be looked up.
+    pub(super) unknown_user: Option<UserId>,
 }
 
 pub(super) struct Links {
@@ -141,7 +143,11 @@ impl Link {
             let mut batch = Vec::new();
             while orders.recv_many(&mut batch, usize::MAX).await > 0 {
                 let mut bytes = Vec::new();
-                batch.drain(..).for_each(|order| wire::encode(&order, &mut bytes));
+                for mut order in batch.drain(..) {
+                    if self.add_account(&mut order).await {
+                        wire::encode(&order, &mut bytes);
+                    }
+                }
                 writer.write_all(&bytes).await?;
             }
             io::Result::Ok(())
@@ -149,6 +155,21 @@ impl Link {
         if let Err(error) = tokio::select! { result = hear => result, result = speak => result } {
             tracing::debug!(shepherd = self.id.0, "connection lost: {error}");
         }
+    }
+
+    /// So a job has the groups that its owner has when it starts. Says whether the order can go.
+    async fn add_account(&self, order: &mut Order) -> bool {
+        let Order::Grant(grant) = order else { return true };
+        if grant.terms.needs_account() {
+            match self.site.directory.account(grant.terms.owner).await {
+                Ok(account) => grant.terms.account = Some((*account).clone()),
+                Err(_) => {
+                    self.tell(News { unknown_user: Some(grant.terms.owner), ..News::default() });
+                    return false;
+                }
+            }
+        }
+        true
     }
 
     /// The last news of a dead shepherd, once every process that it left behind is dead too.
@@ -168,17 +189,17 @@ impl Link {
 /// What a dead shepherd's journal tells. Its last attempt's output is put where it belongs,
 /// and what else that left is removed.
 pub(super) fn remains(site: &Site, id: ShepherdId, contents: journal::Contents) -> News {
+    contents.mark.into_iter().for_each(|mark| cgroup::remove(&site.cgroups, mark));
     if let Some(attempt) = contents.unfinished() {
         // This fails if the shepherd had already done it.
         Stream::BOTH.into_iter().for_each(|stream| drop(output::publish(&site.home, id, attempt, stream)));
         if let Some(mark) = contents.mark {
-            cgroup::remove(&site.cgroups, mark);
-            let folder = scratch::path(site.scratch_root.as_path(), mark, attempt);
-            tokio::task::spawn_blocking(move || scratch::remove(&folder));
+            let root = site.setup().config.host.scratch.clone();
+            tokio::task::spawn_blocking(move || scratch::remove_left(root.as_path(), mark, attempt));
         }
     }
     let fate = if contents.is_whole { Fate::Exited } else { Fate::Untraceable };
-    News { reports: contents.reports, fate: Some(fate), fault: None }
+    News { reports: contents.reports, fate: Some(fate), ..News::default() }
 }
 
 /// Tries, ever more slowly, until there is an answer. Giving up could lose a result or repeat a job.

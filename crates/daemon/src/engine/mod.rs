@@ -1,6 +1,8 @@
 //! The one owner of core and store. Each turn takes the inputs that have gathered, commits what
 //! they changed, and only then lets their answers and effects out.
 
+mod configuring;
+mod grants;
 mod links;
 mod pruning;
 mod recovery;
@@ -11,12 +13,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use qyard_core::{Core, Effect, Fate, Ticket};
+use qyard_core::{Bar, Core, Effect, Fate, Ticket};
 use qyard_host::{journal, machine};
-use qyard_model::api::{Action, ControlResult, Free, Pruned, Why};
+use qyard_model::api::{Action, ControlResult, Free, Pruned, QueueLoad, Why};
+use qyard_model::config::Problem;
 use qyard_model::ledger::{Change, Job};
-use qyard_model::shepherd::{Grant, Order};
-use qyard_model::{Refusal, ShepherdId, Tasks, Time};
+use qyard_model::shepherd::Order;
+use qyard_model::{Account, GroupId, QueueId, Refusal, ShepherdId, Time, UserId};
 use qyard_store::{Result, Store};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -24,8 +27,9 @@ use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use requests::{Admission, Chosen};
 
-use crate::capacity::probe_gpus;
+use crate::setup::{Setup, probe_gpus};
 use crate::site::{Site, blocking};
+use grants::look_up;
 use links::{Links, News};
 use trouble::Trouble;
 
@@ -53,6 +57,19 @@ pub(crate) enum Input {
     },
     /// `None` if nothing of the job is left to start.
     Why(qyard_model::JobId, Reply<Option<Why>>),
+    /// Puts it in force unless there are problems, or this is only a trial.
+    Configure {
+        setup: Arc<Setup>,
+        is_trial: bool,
+        reply: Reply<Vec<Problem>>,
+    },
+    /// How each queue stands, with its caps as they apply to this user and group.
+    Queues(UserId, GroupId, Reply<BTreeMap<QueueId, (QueueLoad, Vec<String>)>>),
+    /// The notice with this number is done with.
+    Delivered(i64, Reply<()>),
+    /// For the timeline of a job that may have left the core.
+    Note(Box<Change>),
+    LookedUp(Arc<Account>),
     /// The GPUs that may not be handed out.
     GpusProbed(BTreeSet<String>),
     /// A reader has run into a damaged page.
@@ -73,6 +90,8 @@ type Deferred = Box<dyn FnOnce(Option<&Refusal>) + Send>;
 
 pub(crate) struct Engine {
     site: Arc<Site>,
+    /// Ahead of the site's while a change of it is yet to be committed.
+    setup: Arc<Setup>,
     store: Store,
     /// `None` from a failure of the store until it has been read again.
     core: Option<Core>,
@@ -91,6 +110,7 @@ pub(crate) struct Engine {
     changed: Vec<Job>,
     /// Jobs may have been set aside or lost, which `changed` does not show.
     is_reloaded: bool,
+    has_notices: bool,
 
     /// Commands that the core has yet to answer, with what was refused before it saw them.
     tickets: BTreeMap<Ticket, (Reply<ControlResult>, Vec<Refusal>)>,
@@ -101,6 +121,7 @@ impl Engine {
     pub(crate) fn new(site: Arc<Site>, store: Store) -> Box<Self> {
         Box::new(Self {
             links: Links::new(site.clone()),
+            setup: site.setup(),
             site,
             store,
             core: None,
@@ -115,6 +136,7 @@ impl Engine {
             forgotten: Vec::new(),
             changed: Vec::new(),
             is_reloaded: false,
+            has_notices: false,
             tickets: BTreeMap::new(),
             last_ticket: 0,
         })
@@ -139,7 +161,8 @@ impl Engine {
             }
 
             let due = self.core.as_ref().and_then(Core::next_deadline);
-            if std::mem::replace(&mut alarm_at, due) != due {
+            // One that has gone off does not ring again unless it is set again.
+            if std::mem::replace(&mut alarm_at, due) != due || due.is_some_and(|due| due <= Time::now()) {
                 alarm.set(due)?;
             }
             let deadline = [self.commit_by, self.stop_by, self.trouble.deadline()].into_iter().flatten().min();
@@ -195,7 +218,19 @@ impl Engine {
             Input::Sync(reply) => self.syncs.push(reply),
             Input::Shepherd { generation, id, news } if self.links.is_current(generation) => self.hear(now, id, news),
             Input::Shepherd { .. } => {}
-            Input::Why(job, reply) => return self.answer(reply, |engine| Ok(engine.parts()?.0.why(now, job))),
+            Input::Why(job, reply) => {
+                return self.answer(reply, |engine| engine.parts().map(|(core, store)| core.why(now, job, &**store)));
+            }
+            Input::Configure { setup, is_trial, reply } => {
+                return self.answer(reply, |engine| engine.configure(setup, is_trial));
+            }
+            Input::Queues(user, group, reply) => return self.answer(reply, |engine| engine.queues(user, group)),
+            Input::Delivered(number, reply) => {
+                return self.answer(reply, |engine| engine.parts()?.1.forget_notice(number));
+            }
+            Input::Note(event) if self.core.is_some() => return self.store.apply(&[*event]),
+            Input::Note(_) => {}
+            Input::LookedUp(account) => self.core.iter_mut().for_each(|core| core.introduce(now, account.clone())),
             Input::GpusProbed(busy) => self.core.iter_mut().for_each(|core| core.gpus_probed(now, busy.clone())),
             Input::CheckStore => return self.store.check(),
             Input::Stop => drop(self.stop_by.get_or_insert(Instant::now() + STOP_WITHIN)),
@@ -209,6 +244,7 @@ impl Engine {
             tracing::debug!(shepherd = id.0, ?report);
             core.report(now, id, report);
         }
+        news.unknown_user.into_iter().for_each(|user| core.withhold(id, user, Bar::Unknown));
         match news.fate {
             None => self.trouble.shepherd_works(),
             Some(fate) => {
@@ -223,6 +259,7 @@ impl Engine {
     fn flush(&mut self) -> Result<()> {
         let changes = self.core.as_mut().map(Core::take_changes).unwrap_or_default();
         self.store.apply(&changes)?;
+        self.has_notices |= changes.iter().any(|change| matches!(change, Change::Notice(_)));
         if self.site.commits.receiver_count() > 0 {
             self.changed.extend(changes.into_iter().filter_map(|change| {
                 if let Change::Job(job) | Change::Submitted(job, _) = change { Some(*job) } else { None }
@@ -235,6 +272,7 @@ impl Engine {
         if self.core.as_ref().is_some_and(Core::needs_history) {
             self.flush()?;
         }
+        self.prune_by_age(now)?;
         let mut is_settled = false;
         while let Some(core) = self.core.as_mut().filter(|_| !is_settled) {
             core.halt(self.stop_by.is_some() || self.trouble.describe().is_some());
@@ -246,12 +284,12 @@ impl Engine {
                 is_settled &= self.stage(now, effect)?;
             }
         }
-        self.prune_by_age(now)?;
 
         let is_awaited =
             !(self.answers.is_empty() && self.syncs.is_empty() && self.orders.is_empty() && self.forgotten.is_empty())
                 || self.changed.iter().any(|job| job.state.is_final())
                 || self.is_reloaded
+                || self.has_notices
                 || self.stop_by.is_some();
         if is_awaited || self.commit_by.is_some_and(|by| by <= Instant::now()) {
             self.commit()?;
@@ -272,30 +310,8 @@ impl Engine {
                     return Ok(false);
                 }
             }
-            Effect::Grant { shepherd, first, count, allocation, time_limit, queue } => {
-                let tasks = Tasks { first: first.position, last: first.position + (count - 1) };
-                let (cgroups, scratch_root) = (self.site.cgroups.clone(), self.site.scratch_root.clone());
-                match self.store.launch(first.job, tasks, self.site.queue_name(queue).into()) {
-                    Ok(launch) => self.orders.push((
-                        shepherd,
-                        Order::Grant(Box::new(Grant {
-                            first,
-                            count,
-                            allocation,
-                            time_limit,
-                            launch,
-                            cgroups,
-                            scratch_root,
-                        })),
-                    )),
-                    Err(error) if error.is_damaged_record() => {
-                        tracing::error!("job {} is set aside: {error}", first.job);
-                        core.fail_damaged(now, first.job, tasks);
-                        return Ok(false);
-                    }
-                    Err(error) => return Err(error),
-                }
-            }
+            Effect::Grant(award) => return self.stage_grant(now, award),
+            Effect::LookUp(user) => look_up(self.site.clone(), user),
             Effect::Order(shepherd, order) => self.orders.push((shepherd, order)),
             Effect::ProbeGpus => probe_gpus(self.site.clone()),
             Effect::Forget(shepherd) => self.forgotten.push(shepherd),
@@ -327,6 +343,9 @@ impl Engine {
         self.forgotten.drain(..).for_each(|shepherd| journal::forget(&self.site.home, shepherd));
         if std::mem::take(&mut self.is_reloaded) {
             let _ = self.site.commits.send(Arc::new([]));
+        }
+        if std::mem::take(&mut self.has_notices) {
+            self.site.notices.send_replace(());
         }
         if !self.changed.is_empty() {
             let _ = self.site.commits.send(std::mem::take(&mut self.changed).into());

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use qyard_host::output;
 use qyard_model::api::Pruned;
-use qyard_model::{JobId, Refusal, Time};
+use qyard_model::{JobId, Refusal, Role, Time};
 use qyard_store::Result;
 
+use super::requests::not_yours;
 use super::{Chosen, Engine};
 
 /// Jobs pruned in one turn, so that the queue keeps moving.
@@ -18,11 +19,12 @@ const CHECK_EVERY: Duration = Duration::from_secs(3600);
 impl Engine {
     pub(super) fn prune(&mut self, chosen: &Chosen) -> Result<(Pruned, bool)> {
         self.flush()?;
-        let selected = self.store.select(chosen.caller, &chosen.ids)?;
+        let selected = self.store.select(chosen.actor.account.user, &chosen.ids)?;
         let (mut jobs, mut refused) = (Vec::new(), selected.refused.clone());
         self.store.scan(&selected.ranges, &chosen.filter, |listed| {
             let (id, state) = (listed.job.id, listed.job.state);
             match selected.named.get(&id) {
+                _ if !chosen.may(Role::Manager, &listed.job) => refused.push(not_yours("prune", id)),
                 Some(scope) if !scope.is_whole() => {
                     refused.push(Refusal::invalid(format!("job {id} can only be pruned whole")))
                 }
@@ -48,8 +50,9 @@ impl Engine {
         if self.core.is_none() || Instant::now() < self.prune_at {
             return Ok(());
         }
-        self.prune_at = Instant::now() + CHECK_EVERY.min(self.site.keep / 10);
-        let jobs = self.store.ended_before(now - self.site.keep, BATCH as u32)?;
+        self.flush()?;
+        self.prune_at = Instant::now() + CHECK_EVERY.min(self.setup.config.keep / 10);
+        let jobs = self.store.ended_before(now - self.setup.config.keep, BATCH as u32)?;
         if jobs.is_empty() {
             return Ok(());
         }
@@ -70,6 +73,6 @@ impl Engine {
             tracing::warn!("{error}");
         }
         self.store.prune(jobs)?;
-        if is_more { Ok(()) } else { self.store.prune_blobs() }
+        if is_more { Ok(()) } else { self.store.prune_blobs().and_then(|()| self.lift_bars()) }
     }
 }

@@ -18,8 +18,11 @@ impl Engine {
             tracing::error!("job {job} is set aside: its record is damaged");
         }
         let home = self.site.home.clone();
-        let capacity = self.site.capacity.clone();
-        let core = Core::restore(now, capacity, snapshot, &journal::list(&home)?, self.links.last_id(), &*self.store)?;
+        self.setup = self.site.setup();
+        let terms = (self.setup.config.clone(), self.setup.capacity.clone());
+        // A store that was rebuilt may have lost it.
+        self.setup.record.save(&mut self.store)?;
+        let core = Core::restore(now, terms, snapshot, &journal::list(&home)?, self.links.last_id(), &*self.store)?;
         let shepherds = core.shepherds();
         self.core = Some(core);
 
@@ -44,6 +47,7 @@ impl Engine {
             }
         }
         self.is_reloaded = true;
+        self.has_notices = self.store.has_notices()?;
         machine::release_memory();
         Ok(())
     }

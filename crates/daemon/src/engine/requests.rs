@@ -6,14 +6,18 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use qyard_core::{Command, Core, Modification, NewJob, Ticket};
+use qyard_core::{Actor, Command, Core, Modification, NewJob, Ticket};
 use qyard_model::api::{Action, After, Amendment, ControlResult, JobOptions, Submission};
-use qyard_model::ledger::{Dependency, Scope};
-use qyard_model::{Bytes, Environment, JobId, JobRef, Refusal, Target, Tasks, Time, UserId, limits};
+use qyard_model::config::Config;
+use qyard_model::ledger::{Dependency, Job, Scope};
+use qyard_model::{
+    Account, Bytes, Environment, GroupId, JobId, JobRef, Limit, Measure, Refusal, Role, Target, Tasks, Time, UserId,
+    limits,
+};
 use qyard_store::{Error, Filter, Result, Store};
 
 use super::{Engine, Reply};
-use crate::site::Site;
+use crate::notices::mail;
 
 const LARGE_JOB_BYTES: usize = 64 << 10;
 
@@ -24,28 +28,65 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    pub(crate) fn new(site: &Site, owner: UserId, mut submission: Submission) -> std::result::Result<Self, Refusal> {
-        let (queue, hold) = (site.queue(submission.queue.as_deref())?, submission.hold);
-        qyard_host::rlimits::check(&submission.options.limits)?;
+    pub(crate) fn new(
+        config: &Config,
+        owner: Arc<Account>,
+        group: GroupId,
+        mut submission: Submission,
+    ) -> std::result::Result<Self, Refusal> {
+        let (queue, hold) = (config.find_queue(submission.queue.as_deref())?, submission.hold);
+        check_options(config, &submission.options)?;
         let after = submission.options.after.take().unwrap_or_default();
         let (payload, settings) = submission.into_payload()?;
+        if payload.spec.warning.is_some() {
+            let (own, amounts) = (&config.queues[&queue], payload.spec.amounts(&settings));
+            let is_limited = |measure| [&amounts, &own.max, &own.default].iter().any(|it| it.get(&measure) > Some(&0));
+            if own.pipe.is_none()
+                && ![Measure::Time, Measure::Memory, Measure::Limit(Limit::CpuTime)].map(is_limited).contains(&true)
+            {
+                return Err(Refusal::invalid("a warning needs --time, --memory or --limit cpu-time to warn of"));
+            }
+        }
         // It is only a hint, so it may differ between builds.
         let mut hasher = DefaultHasher::new();
-        (owner, &payload.spec.command, &payload.spec.folder, &payload.script, &payload.environment.0).hash(&mut hasher);
+        (owner.user, &payload.spec.command, &payload.spec.folder, &payload.script, &payload.environment.0)
+            .hash(&mut hasher);
         // Each grant carries its job whole, so large jobs are kept from being granted by the hundred.
         let command_bytes: usize = payload.spec.command.iter().chain(&payload.script).map(|word| word.len()).sum();
         (command_bytes + payload.environment.0.len() > LARGE_JOB_BYTES).then(|| Time::now().0).hash(&mut hasher);
         let fingerprint = hasher.finish() as i64;
-        Ok(Self { job: NewJob { owner, queue, settings, fingerprint, hold, dependencies: Vec::new(), payload }, after })
+        Ok(Self {
+            job: NewJob { owner, group, queue, settings, fingerprint, hold, dependencies: Vec::new(), payload },
+            after,
+        })
     }
+}
+
+/// What the options need of this host.
+fn check_options(config: &Config, options: &JobOptions) -> std::result::Result<(), Refusal> {
+    if options.asks_for_mail() && mail::means(&config.mail).is_none() {
+        return Err(Refusal::conflict(mail::NO_MEANS));
+    }
+    qyard_host::rlimits::check(&options.limits)
 }
 
 /// A selection whose names have been looked up. Its ids are resolved in the turn that uses them.
 #[derive(Clone)]
 pub(crate) struct Chosen {
-    pub(crate) caller: UserId,
+    pub(crate) actor: Actor,
     pub(crate) ids: Vec<Target>,
     pub(crate) filter: Filter,
+}
+
+impl Chosen {
+    /// Whether the job is the caller's own, or the caller has that role.
+    pub(super) fn may(&self, role: Role, job: &Job) -> bool {
+        self.actor.may(role, job.owner)
+    }
+}
+
+pub(super) fn not_yours(verb: &str, job: JobId) -> Refusal {
+    Refusal::forbidden(format!("cannot {verb} job {job}: it is another user's"))
 }
 
 impl Engine {
@@ -85,15 +126,17 @@ impl Engine {
     }
 
     pub(super) fn submit(&mut self, now: Time, Admission { mut job, after }: Admission) -> Result<JobId> {
-        let no_room = self.trouble.of_storage();
+        let owner = job.owner.user;
+        let is_over = self.keeps_too_much(owner)?.then(|| Refusal::conflict(self.setup.config.no_more_kept()));
+        let no_room = self.trouble.of_storage().or(is_over);
         let (core, store) = self.parts()?;
         if let Some(key) = &job.payload.key
-            && let Some(earlier) = store.job_with_key(job.owner, key)?
+            && let Some(earlier) = store.job_with_key(owner, key)?
         {
             return Ok(earlier);
         }
         no_room.map_or(Ok(()), Err)?;
-        job.dependencies = dependencies(store, job.owner, &after)?;
+        job.dependencies = dependencies(store, owner, &after)?;
         let id = core.submit(now, job, &**store)?;
         tracing::debug!(job = id.0, "submitted");
         Ok(id)
@@ -107,25 +150,43 @@ impl Engine {
         reply: Reply<ControlResult>,
     ) -> Result<()> {
         tracing::debug!(ids = ?chosen.ids, ?action);
-        let (command, scopes, refused) = match self.parts().and_then(|(_, store)| translate(store, chosen, action)) {
-            Ok(translated) => translated,
-            Err(error) => return self.refuse(reply, error),
-        };
+        let config = self.setup.config.clone();
+        let (command, scopes, refused) =
+            match self.parts().and_then(|(_, store)| translate(store, &config, chosen, action)) {
+                Ok(translated) => translated,
+                Err(error) => return self.refuse(reply, error),
+            };
         self.last_ticket += 1;
         let ticket = Ticket(self.last_ticket);
         self.tickets.insert(ticket, (reply, refused));
         let (core, store) = self.parts()?;
-        Ok(core.control(now, ticket, command, scopes, &**store)?)
+        Ok(core.control(now, ticket, chosen.actor.clone(), command, scopes, &**store)?)
     }
 }
 
-fn translate(store: &Store, chosen: &Chosen, action: Action) -> Result<(Command, Vec<Scope>, Vec<Refusal>)> {
-    let selected = store.select(chosen.caller, &chosen.ids)?;
+fn translate(
+    store: &Store,
+    config: &Config,
+    chosen: &Chosen,
+    action: Action,
+) -> Result<(Command, Vec<Scope>, Vec<Refusal>)> {
+    let caller = chosen.actor.account.user;
+    let selected = store.select(caller, &chosen.ids)?;
+    // Whoever can change what a job does can act as its owner.
+    let (role, verb) = match &action {
+        Action::Modify(options) if options.changes_conduct() => {
+            (Role::Owner, "change the name, files, variables or commands of")
+        }
+        _ => (Role::Operator, "change"),
+    };
     // A job that is named gets told why the command does not apply. The rest of history is not read.
     let unfinished = selected.named.is_empty() && !matches!(action, Action::Retry(_));
-    let mut scopes = Vec::new();
+    let (mut scopes, mut refused) = (Vec::new(), selected.refused.clone());
     store.scan(&selected.ranges, &Filter { unfinished, ..chosen.filter.clone() }, |listed| {
-        scopes.push(selected.scope(listed.job.id));
+        match chosen.may(role, &listed.job) {
+            true => scopes.push(selected.scope(listed.job.id)),
+            false => refused.push(not_yours(verb, listed.job.id)),
+        }
         ControlFlow::Continue(())
     })?;
     let command = match action {
@@ -135,9 +196,13 @@ fn translate(store: &Store, chosen: &Chosen, action: Action) -> Result<(Command,
         Action::Suspend => Command::Suspend,
         Action::Resume => Command::Resume,
         Action::Retry(retry) => Command::Retry(retry),
-        Action::Modify(options) => Command::Modify(Box::new(modification(store, chosen.caller, *options, &scopes)?)),
+        Action::Move(queue) => Command::Move(config.find_queue(Some(&queue))?),
+        Action::Modify(options) => {
+            check_options(config, &options)?;
+            Command::Modify(Box::new(modification(store, caller, *options, &scopes)?))
+        }
     };
-    Ok((command, scopes, selected.refused))
+    Ok((command, scopes, refused))
 }
 
 fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Scope]) -> Result<Modification> {
@@ -145,10 +210,10 @@ fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Sc
         return Err(Refusal::invalid("nothing to modify; `qyard modify --help` lists what can change").into());
     }
     options.settings(&Default::default())?;
-    qyard_host::rlimits::check(&options.limits)?;
     let dependencies = options.after.as_ref().map(|after| dependencies(store, caller, after)).transpose()?;
     let (mut amendments, mut extended) = (BTreeMap::new(), HashMap::new());
-    for scope in scopes.iter().filter(|_| options.name.is_some() || options.affects_launch()) {
+    let is_amended = options.changes_conduct() || options.affects_launch() || options.time_limit_seconds.is_some();
+    for scope in scopes.iter().filter(|_| is_amended) {
         let mut amendment = amendment(store, scope.job, &options)?;
         if !options.environment.is_empty() {
             amendment.environment = Some(match extended.entry(store.environment(scope.job)?.0) {
@@ -167,18 +232,12 @@ fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Sc
 }
 
 fn amendment(store: &Store, job: JobId, options: &JobOptions) -> Result<Amendment> {
-    let mut spec = store.spec(job)?;
+    let (mut spec, stored) = (store.spec(job)?, store.find_job(job)?.ok_or_else(|| Refusal::no_such_job(job))?);
     let name = options.name.clone().map_or_else(|| store.name(job), Ok)?;
     let earlier_name = std::mem::replace(&mut spec.name, name.clone());
-    spec.folder = options.folder.clone().unwrap_or(spec.folder);
-    spec.output = options.output.clone().or(spec.output);
-    spec.error = options.error.clone().or(spec.error);
-    spec.limits.extend(&options.limits);
-    spec.warning = options.warning.or(spec.warning);
-    spec.scratch |= options.scratch;
-    spec.check()?;
+    options.amend(&mut spec, &stored.settings)?;
     // Files that `{name}` has already named must stay findable.
-    if store.find_job(job)?.is_some_and(|job| job.started_at.is_some()) {
+    if stored.started_at.is_some() {
         spec.name = earlier_name;
     }
     Ok(Amendment { name, spec, environment: None })
@@ -193,7 +252,9 @@ fn dependencies(store: &Store, caller: UserId, after: &[After]) -> Result<Vec<De
         };
         if let JobRef::Range(..) = id.jobs {
             let selected = store.select_all(caller, &[id])?;
-            store.scan(&selected.ranges, &Filter::default(), |listed| add(listed.job.id, None))?;
+            store.scan(&selected.ranges, &Filter { owner: Some(caller), ..Filter::default() }, |listed| {
+                add(listed.job.id, None)
+            })?;
         } else {
             let _ = match store.resolve(caller, id)? {
                 (job, Tasks::ALL) => add(job, None),

@@ -4,15 +4,15 @@ use std::ops::ControlFlow;
 
 use qyard_model::api::{DependencyView, Event, EventKind, JobDetail, JobRow, TaskQuery, TaskRow};
 use qyard_model::ledger::Ending;
-use qyard_model::{Exit, Gpu, Outcome, Refusal, Stream, Tasks};
+use qyard_model::{Gpu, Refusal, Stream, Tasks};
 use qyard_store::{Filter, Reader};
 
-use super::{Result, Subject, row, seconds, target};
-use crate::site::Site;
+use super::explain::Facts;
+use super::{Result, Subject, Viewer, row, seconds, target};
 
 impl Subject {
     /// As JSON: the detail borrows from a row that lives only while it is read.
-    pub(crate) fn detail(&self, site: &Site, reader: &Reader, tasks: Tasks) -> Result<Vec<u8>> {
+    pub(crate) fn detail(&self, viewer: &Viewer, reader: &Reader, tasks: Tasks) -> Result<Vec<u8>> {
         let (id, settings, extras) = (self.job.id, &self.job.settings, self.job.settings.demand.extras());
         let position = self.single(tasks);
         if position.is_none() && tasks != Tasks::ALL {
@@ -35,7 +35,17 @@ impl Subject {
         let usage = reader.usage(id, tasks)?;
         let assigned_gpus = self.assigned_gpus(reader, tasks)?;
 
-        let timeline = self.timeline(reader, tasks, &attempts, task.as_ref())?;
+        let mut timeline = self.timeline(reader, tasks, &attempts, task.as_ref())?;
+        let private = !viewer.may_read(&self.job);
+        timeline.retain(|event| !(private && matches!(event.event, EventKind::MailFailed | EventKind::OnEndFailed)));
+        let queue = viewer.config.queues.get(&self.job.queue).cloned().unwrap_or_default();
+        let facts = Facts {
+            ending: ending.as_ref(),
+            after: &after,
+            timeline: &timeline,
+            limits: queue.limits(&self.spec.limits),
+            memory_limit: queue.memory_limit(&settings.demand),
+        };
         let file = |stream| match position {
             Some(position) => self.named_file(position, stream),
             None => self.spec.pattern(stream).map(|pattern| pattern.0.clone()),
@@ -43,21 +53,21 @@ impl Subject {
 
         let mut json = None;
         reader.scan(&[(id, id)], &Filter::default(), |listed| {
-            let mut row = row(site, &listed);
+            let mut row = row(viewer, &listed);
             if let Some(task) = task.as_ref().filter(|_| listed.is_array) {
-                let host = task.started_at.map(|_| site.host.as_str().into());
+                let host = task.started_at.map(|_| viewer.site.host.as_str().into());
                 let TaskRow { id, state, reason, exit_code, signal, started_at, ended_at, .. } = *task;
                 row = JobRow { id, host, state, reason, exit_code, signal, started_at, ended_at, tasks: None, ..row };
             }
             let detail = JobDetail {
-                message: row.reason.and_then(|reason| self.explain(reason, ending.as_ref(), &after)),
+                message: row.reason.and_then(|reason| self.explain(reason, &facts)),
                 row,
                 command: self.spec.command.clone(),
                 command_line: self.spec.command_line(),
                 folder: self.spec.folder.clone(),
                 array: self.spec.array.clone(),
                 at_once: settings.at_once,
-                memory_bytes: Some(extras.memory_bytes).filter(|bytes| *bytes > 0),
+                memory_bytes: facts.memory_limit,
                 gpus: extras.gpus(),
                 gpu_model: extras.gpu_model.clone(),
                 assigned_gpus: assigned_gpus.clone(),
@@ -66,7 +76,11 @@ impl Subject {
                 pin: extras.pin,
                 warning: self.spec.warning,
                 scratch: self.spec.scratch,
-                limits: self.spec.limits.clone(),
+                limits: facts.limits.clone(),
+                mail: settings.notify.mail_events(),
+                mail_to: self.spec.mail_to.clone(),
+                on_end: self.spec.on_end.clone(),
+                private,
                 line: task.as_ref().and_then(|task| task.line.clone()),
                 time_limit_seconds: settings.time_limit.map(|limit| limit.as_secs_f64()),
                 start_at: settings.start_at,
@@ -122,13 +136,17 @@ impl Subject {
         for note in reader.notes(self.job.id)? {
             if note.tasks.is_none_or(|noted| noted.overlap(tasks).is_some()) {
                 let noted = note.tasks.map(|noted| target(self.job.id, self.spec.array.as_ref(), noted).to_string());
-                add(Some(note.at), note.kind, noted);
+                add(
+                    Some(note.at),
+                    note.kind,
+                    noted.into_iter().chain(note.detail).reduce(|tasks, rest| format!("{tasks}, {rest}")),
+                );
             }
         }
         let numbered = |attempt: u32| (attempt > 1).then(|| format!("attempt {attempt}"));
         for ending in attempts {
             add(ending.started_at, EventKind::Started, numbered(ending.attempt));
-            add(Some(ending.ended_at), EventKind::Ended, Some(describe(ending.outcome)));
+            add(Some(ending.ended_at), EventKind::Ended, Some(qyard_host::describe_outcome(ending.outcome)));
         }
         match task {
             Some(task) if task.state.is_final() => {}
@@ -141,12 +159,4 @@ impl Subject {
         events.sort_by_key(|event| event.at);
         Ok(events)
     }
-}
-
-fn describe(outcome: Outcome) -> String {
-    let exit = outcome.exit.map(|exit| match exit {
-        Exit::Code(code) => format!("exit code {code}"),
-        Exit::Signal(number) => qyard_host::signal_name(number),
-    });
-    outcome.reason.map(|reason| reason.to_string()).into_iter().chain(exit).collect::<Vec<_>>().join(", ")
 }

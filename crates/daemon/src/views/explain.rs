@@ -1,14 +1,25 @@
 //! A job's reason, as a sentence.
 
-use qyard_model::api::DependencyView;
+use qyard_model::api::{DependencyView, Event, EventKind};
 use qyard_model::ledger::Ending;
 use qyard_model::units::{format_duration, format_size};
-use qyard_model::{Input, Limit, Reason, StartFailure, StartStep, Stream};
+use qyard_model::{Input, Limit, Limits, Reason, StartFailure, StartStep, Stream};
 
 use super::Subject;
 
+/// What is known of a job beside its record.
+pub(super) struct Facts<'a> {
+    pub(super) ending: Option<&'a Ending>,
+    pub(super) after: &'a [DependencyView],
+    pub(super) timeline: &'a [Event],
+    /// With those of its queue.
+    pub(super) limits: Limits,
+    pub(super) memory_limit: Option<u64>,
+}
+
 impl Subject {
-    pub(super) fn explain(&self, reason: Reason, ending: Option<&Ending>, after: &[DependencyView]) -> Option<String> {
+    pub(super) fn explain(&self, reason: Reason, facts: &Facts) -> Option<String> {
+        let Facts { ending, after, .. } = *facts;
         let unmet = || {
             let mut ids: Vec<_> =
                 after.iter().filter(|after| !after.met).take(6).map(|after| after.id.to_string()).collect();
@@ -16,14 +27,15 @@ impl Subject {
             ids.join(", ")
         };
         let run = ending.and_then(|ending| ending.run).unwrap_or_default();
-        let limit =
-            |limit: Limit| self.spec.limits.get(&limit).map(|value| format!("{limit}={}", limit.format(*value)));
+        let limit = |limit: Limit| facts.limits.get(&limit).map(|value| format!("{limit}={}", limit.format(*value)));
         Some(match reason {
             Reason::Dependency => format!("waits for job {}", unmet()),
             Reason::StartTime => "waits for its start time".into(),
-            Reason::TooLarge => format!("asks for more than this host now has; `qyard why {}` says what", self.job.id),
+            Reason::TooLarge => {
+                format!("asks for more than this host now has or allows; `qyard why {}` says what", self.job.id)
+            }
             Reason::MemoryLimit => {
-                let most = format_size(self.job.settings.demand.extras().memory_bytes);
+                let most = format_size(facts.memory_limit?);
                 format!(
                     "needed more than its {most} of memory; it had reached {}",
                     format_size(run.peak_memory_bytes.unsigned_abs())
@@ -40,6 +52,17 @@ impl Subject {
             Reason::FileSizeLimit => format!("wrote a file past its limit {}", limit(Limit::FileSize)?),
             Reason::TimeLimit => {
                 format!("ran past its time limit of {}", format_duration(self.job.settings.time_limit?))
+            }
+            Reason::OutputLimit => "printed more than the daemon keeps for one user; -o FILE has no such limit".into(),
+            Reason::PrologueFailed if ending?.outcome.exit.is_none() => {
+                "never ran, as its queue's prologue took too long".into()
+            }
+            Reason::PrologueFailed => {
+                "never ran, as its queue's prologue failed; the daemon's log has what that printed".into()
+            }
+            Reason::Unroutable => {
+                let last = facts.timeline.iter().rfind(|event| event.event == EventKind::NotRouted);
+                format!("no destination of its pipe queue took it: {}", last?.detail.as_ref()?)
             }
             Reason::Cancelled => return None,
             Reason::DependencyFailed => {
@@ -60,9 +83,12 @@ impl Subject {
         let program = self.spec.command.first().cloned().unwrap_or_default();
         let file = |stream| self.named_file(position, stream).unwrap_or_else(|| "its output".into());
         let what = match (step, &self.spec.input) {
+            (StartStep::Identity, _) => "cannot take on its owner's user and groups".into(),
+            (StartStep::Prologue, _) => "cannot run its queue's prologue".into(),
+            _ if self.spec.command.is_empty() => "cannot be started".into(),
             (StartStep::Process, _) => "cannot set up its process".into(),
             (StartStep::Limits, _) => "cannot set its limits, which cannot be above the daemon's own".into(),
-            (StartStep::Scratch, _) => "cannot make its folder in the one that `serve --scratch` names".into(),
+            (StartStep::Scratch, _) => "cannot make its folder in the one that host.scratch names".into(),
             (StartStep::Folder, _) => format!("cannot enter the folder {}", self.spec.folder),
             (StartStep::Input, Some(Input::Terminal(_))) => {
                 "cannot open the terminal of the `qyard run` that submitted it".into()

@@ -3,10 +3,15 @@
 mod detail;
 mod explain;
 
+use std::sync::Arc;
+
+use qyard_core::Actor;
 use qyard_model::api::{JobRow, TaskQuery, TaskRow};
+use qyard_model::config::Config;
 use qyard_model::ledger::{Ending, Job, Place, Span};
 use qyard_model::{
-    Bytes, Indices, JobId, JobRef, Outcome, Reason, Refusal, Spec, State, Stream, Target, Tasks, printable,
+    Bytes, Indices, JobId, JobRef, Outcome, Reason, Refusal, Role, Spec, State, Stream, Target, Tasks, UserId,
+    printable,
 };
 use qyard_store::{Listed, Reader};
 
@@ -14,14 +19,36 @@ use crate::site::Site;
 
 type Result<T> = std::result::Result<T, Refusal>;
 
-pub(crate) fn row<'a>(site: &'a Site, Listed { job, is_array, name, summary }: &Listed<'a>) -> JobRow<'a> {
+/// Somebody who looks at jobs. What a job runs, and where, is for its owner and for managers.
+pub(crate) struct Viewer<'a> {
+    site: &'a Site,
+    config: Arc<Config>,
+    /// `None` for one who may read all.
+    only_of: Option<UserId>,
+}
+
+impl<'a> Viewer<'a> {
+    pub(crate) fn new(site: &'a Site, actor: &Actor) -> Self {
+        Self { only_of: (actor.role < Role::Manager).then_some(actor.account.user), ..Self::daemon(site) }
+    }
+
+    pub(crate) fn daemon(site: &'a Site) -> Self {
+        Self { site, config: site.setup().config.clone(), only_of: None }
+    }
+
+    pub(crate) fn may_read(&self, job: &Job) -> bool {
+        self.only_of.is_none_or(|user| user == job.owner)
+    }
+}
+
+pub(crate) fn row<'a>(viewer: &'a Viewer, Listed { job, is_array, name, summary }: &Listed<'a>) -> JobRow<'a> {
     let outcome = job.outcome.filter(|_| job.state.is_final());
     JobRow {
         id: job.id.into(),
         name: printable(name),
-        user: site.user_name(job.owner),
-        queue: site.queue_name(job.queue).into(),
-        host: job.started_at.map(|_| site.host.as_str().into()),
+        user: viewer.site.directory.name(job.owner).into(),
+        queue: viewer.config.queue_names.name(job.queue).into(),
+        host: job.started_at.map(|_| viewer.site.host.as_str().into()),
         state: job.state,
         reason: job.reason,
         exit_code: outcome.and_then(Outcome::exit_code),
@@ -32,7 +59,7 @@ pub(crate) fn row<'a>(site: &'a Site, Listed { job, is_array, name, summary }: &
         started_at: job.started_at,
         ended_at: job.ended_at,
         tasks: is_array.then_some(job.tally),
-        summary: (*summary).into(),
+        summary: if viewer.may_read(job) { *summary } else { "" }.into(),
     }
 }
 
@@ -63,6 +90,20 @@ impl Subject {
             },
         )?;
         Ok(Self { job, spec })
+    }
+
+    /// With only what the viewer may see, so that no view can give more away.
+    pub(crate) fn read_for(viewer: &Viewer, reader: &Reader, id: JobId) -> Result<Self> {
+        let Self { job, spec } = Self::read(reader, id)?;
+        let Spec { array, limits, warning, scratch, .. } = spec.clone();
+        Ok(Self {
+            spec: if viewer.may_read(&job) {
+                spec
+            } else {
+                Spec { array, limits, warning, scratch, ..Spec::default() }
+            },
+            job,
+        })
     }
 
     fn index(&self, position: u32) -> Option<u32> {
@@ -108,7 +149,9 @@ impl Subject {
 
     fn standing(&self, span: &Span) -> (State, Option<Reason>) {
         match span.place {
-            Place::Queued if self.job.state == State::Waiting => (State::Waiting, self.job.reason),
+            Place::Queued if matches!(self.job.state, State::Waiting | State::Routing) => {
+                (self.job.state, self.job.reason)
+            }
             place => (place.state(), None),
         }
     }

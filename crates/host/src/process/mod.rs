@@ -9,12 +9,21 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use nix::sys::signal::{SigHandler, Signal, signal};
-use qyard_model::Exit;
+use qyard_model::{Exit, Outcome};
 use rustix::process::Pid;
 
 /// `SIGKILL` for 9.
 pub fn signal_name(number: u8) -> String {
     Signal::try_from(i32::from(number)).map_or_else(|_| format!("signal {number}"), |signal| signal.as_str().into())
+}
+
+/// `time_limit, SIGTERM` or `exit code 3`.
+pub fn describe_outcome(outcome: Outcome) -> String {
+    let exit = outcome.exit.map(|exit| match exit {
+        Exit::Code(code) => format!("exit code {code}"),
+        Exit::Signal(number) => signal_name(number),
+    });
+    outcome.reason.map(|reason| reason.to_string()).into_iter().chain(exit).collect::<Vec<_>>().join(", ")
 }
 
 /// For `USR1`, `sigusr1` or `10`.

@@ -20,6 +20,8 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stdout};
 use rustix::thread::CpuSet;
 use syscalls::{Sysno, syscall};
 
+use crate::accounts::Credentials;
+
 const STACK_BYTES: usize = 64 << 10;
 
 /// What all the tasks of a grant have in common.
@@ -33,6 +35,16 @@ pub(crate) struct Program {
     pub(crate) source: Source,
     pub(crate) limits: Vec<(Resource, Rlimit)>,
     pub(crate) cores: Option<CpuSet>,
+    pub(crate) nice: Option<i8>,
+    pub(crate) credentials: Option<Credentials>,
+}
+
+impl Program {
+    /// One that runs as this process does, in the root folder.
+    pub(crate) fn plain(path: CString, arguments: Vec<CString>, environment: Vec<CString>, umask: u32) -> Self {
+        let (folder, source, (limits, cores, nice, credentials)) = (c"/".into(), Source::Inherited, Default::default());
+        Self { candidates: vec![path], arguments, environment, folder, umask, source, limits, cores, nice, credentials }
+    }
 }
 
 pub(crate) enum Source {
@@ -72,6 +84,15 @@ pub(crate) struct Plan {
     pub(crate) more_environment: Vec<CString>,
     pub(crate) stdout: Sink,
     pub(crate) stderr: Sink,
+}
+
+impl Plan {
+    /// With all that it prints going where this process's errors go.
+    pub(crate) fn plain(program: Program, not_for_child: Vec<RawFd>) -> Self {
+        let (cgroups, scratch, more_environment) = Default::default();
+        let (program, stdout) = (Rc::new(program), Sink::Descriptor(rustix::stdio::raw_stderr()));
+        Self { not_for_child, cgroups, scratch, program, more_environment, stdout, stderr: Sink::Inherited }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -156,6 +177,9 @@ fn prepare(plan: &Plan) -> Result<(), Failure> {
     let no_signals = 0u64;
     // SAFETY: the kernel reads one signal set, of the size given, from a local.
     let _ = unsafe { syscall!(Sysno::rt_sigprocmask, libc::SIG_SETMASK, &raw const no_signals, 0, size_of::<u64>()) };
+    confine(plan).map_err(during(StartStep::Limits))?;
+    // From here on it has the user's rights and no more, and only from here does it touch the user's paths.
+    program.credentials.iter().try_for_each(Credentials::assume).map_err(during(StartStep::Identity))?;
     if let Some(folder) = &plan.scratch {
         rustix::fs::mkdir(folder.as_c_str(), Mode::RWXU).map_err(during(StartStep::Scratch))?;
     }
@@ -164,7 +188,11 @@ fn prepare(plan: &Plan) -> Result<(), Failure> {
     connect_input(&program.source).map_err(during(StartStep::Input))?;
     redirect(&plan.stdout, |fd| dup2_stdout(fd)).map_err(during(StartStep::Output))?;
     redirect(&plan.stderr, |fd| dup2_stderr(fd)).map_err(during(StartStep::Error))?;
-    confine(plan).map_err(during(StartStep::Limits))
+    // Last, since a low limit on open files would keep it from opening its own.
+    let mut limits = program.limits.iter();
+    limits
+        .try_for_each(|(resource, limit)| rustix::process::setrlimit(*resource, *limit))
+        .map_err(during(StartStep::Limits))
 }
 
 fn confine(plan: &Plan) -> Result<(), Errno> {
@@ -173,7 +201,11 @@ fn confine(plan: &Plan) -> Result<(), Errno> {
         rustix::io::write(unsafe { BorrowedFd::borrow_raw(*entrance) }, b"0")?;
     }
     plan.program.cores.iter().try_for_each(|cores| rustix::thread::sched_setaffinity(None, cores))?;
-    plan.program.limits.iter().try_for_each(|(resource, limit)| rustix::process::setrlimit(*resource, *limit))
+    // A daemon that was started nicer than the queue, and is not root's, leaves its jobs as it is itself.
+    match plan.program.nice.map(|nice| rustix::process::setpriority_process(None, nice.into())) {
+        None | Some(Err(Errno::ACCESS)) => Ok(()),
+        Some(result) => result,
+    }
 }
 
 /// Left for `execve` to close: dropping it would call the C library.

@@ -1,202 +1,155 @@
-//! One running attempt: its clock, its processes and their end.
+//! One attempt: its queue's prologue, the job's program and the epilogue, one after another.
 
-use std::collections::HashSet;
-use std::os::fd::BorrowedFd;
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use qyard_model::shepherd::{AttemptId, Steering};
-use qyard_model::{Exit, Outcome, Reason, Run, Time};
-use rustix::process::{Signal, kill_process};
+use qyard_model::{Outcome, Reason, Run, StartFailure, StartStep, State, Time};
 
 use super::meter::Meter;
+use super::plan::Course;
+use super::program::c_string;
+use super::spool::Spool;
+use super::step::Step;
 
-use crate::process::spawn::{Child, Kinship, Plan, spawn};
-use crate::process::{Reaped, reap, tree};
+use crate::cgroup::Confinement;
 
 /// An attempt that ends sooner is only ever reported as ended.
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(10);
-/// For what the program leaves behind to end by itself, as the `tee` in `exec > >(tee log)` does.
-const LINGER: Duration = Duration::from_millis(250);
-/// From TERM to KILL.
-const GRACE: Duration = Duration::from_secs(5);
-/// KILL is repeated, as a process may have forked just before it.
-const KILL_EVERY: Duration = Duration::from_millis(50);
+const MEASURE_OUTPUT_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Prologue,
+    Job,
+    /// With the attempt's result, which stands whatever the epilogue does.
+    Epilogue(Outcome, Run),
+}
 
 pub(super) struct Attempt {
     pub(super) id: AttemptId,
     pub(super) started_at: Time,
     pub(super) announced: bool,
-    /// Until it is reaped.
-    program: Option<Child>,
     began: Instant,
-    suspended_since: Option<Instant>,
-    suspended_for: Duration,
-    time_limit: Option<Duration>,
-    ending: Option<(Instant, Signal)>,
-    meter: Meter,
-    exit: Option<Exit>,
-    reason: Option<Reason>,
-    run: Run,
+    /// What has yet to start.
+    course: Course,
+    stage: Stage,
+    pub(super) step: Step,
+    steering: Steering,
 }
 
 impl Attempt {
-    pub(super) fn start(
-        id: AttemptId,
-        started_at: Time,
-        plan: Plan,
-        meter: Meter,
-        time_limit: Option<Duration>,
-    ) -> std::io::Result<Self> {
-        let began = Instant::now();
-        Ok(Self {
-            id,
-            started_at,
-            announced: false,
-            program: Some(spawn(plan, Kinship::Child)?),
-            began,
-            suspended_since: None,
-            suspended_for: Duration::ZERO,
-            time_limit,
-            ending: None,
-            meter,
-            exit: None,
-            reason: None,
-            run: Run::default(),
-        })
+    pub(super) fn start(mut course: Course, started_at: Time) -> io::Result<Self> {
+        let (id, began, time_limit) = (course.id, Instant::now(), course.time_limit);
+        let (stage, step) = match course.prologue.take() {
+            Some(plan) => (Stage::Prologue, Step::start(plan, Meter::idle(), Some(course.hook_limit))?),
+            None => (Stage::Job, start_job(&mut course, time_limit)?),
+        };
+        let steering = Steering { id, suspended: false, cancelled: false, time_limit };
+        Ok(Self { id, started_at, announced: false, began, course, stage, step, steering })
     }
 
     pub(super) fn is_due_for_announcing(&self) -> bool {
         !self.announced && self.began.elapsed() >= ANNOUNCE_AFTER
     }
 
-    /// Has something to read when `keep_time` is due before its deadline.
-    pub(super) fn alarm(&self) -> Option<BorrowedFd<'_>> {
-        self.meter.confinement.alarm()
-    }
-
-    fn limit_at(&self) -> Option<Instant> {
-        let is_counting = self.suspended_since.is_none() && self.ending.is_none();
-        self.began.checked_add(self.suspended_for + self.time_limit.filter(|_| is_counting)?)
-    }
-
-    fn warn_at(&self) -> Option<Instant> {
-        self.limit_at()?.checked_sub(self.meter.warning?.lead(self.time_limit?))
-    }
-
-    /// When `keep_time` next has something to do.
+    /// When `keep_time` or announcing is next due.
     pub(super) fn deadline(&self) -> Instant {
         let announce_at = (!self.announced).then(|| self.began + ANNOUNCE_AFTER);
-        [announce_at, self.limit_at(), self.warn_at(), self.ending.map(|(at, _)| at)]
-            .into_iter()
-            .flatten()
-            .fold(self.meter.next_sample, Instant::min)
+        let measure_at = self.course.output_limit.map(|_| Instant::now() + MEASURE_OUTPUT_EVERY);
+        announce_at.into_iter().chain(measure_at).fold(self.step.deadline(), Instant::min)
     }
 
-    pub(super) fn keep_time(&mut self) {
-        let now = Instant::now();
-        if self.limit_at().is_some_and(|at| at <= now) {
-            self.end_for(Reason::TimeLimit);
-        }
-        if let Some((_, signal)) = self.ending.filter(|(at, _)| *at <= now) {
-            self.signal_to_end(signal);
-        }
-        let is_sample_due = self.meter.next_sample <= now;
-        let reading =
-            if is_sample_due { self.meter.sample(now - self.began, &mut self.run) } else { Default::default() };
-        if (reading.is_near_limit || self.warn_at().is_some_and(|at| at <= now))
-            && let Some((warning, program)) = self.meter.warning.take().zip(self.program.as_ref())
+    pub(super) fn keep_time(&mut self, spool: &Spool) {
+        if self.stage == Stage::Job
+            && self.announced
+            && self.course.output_limit.is_some_and(|most| spool.bytes() > most)
         {
-            // Only the program: its children would not expect it, and most signals would end them.
-            let signal = Signal::from_named_raw(warning.signal.into());
-            signal.into_iter().for_each(|signal| _ = kill_process(program.pid, signal));
+            self.step.end_for(Reason::OutputLimit);
         }
-        match self.meter.confinement.is_out_of_memory().then_some(Reason::MemoryLimit).or(reading.breach) {
-            // Given time, it would only take more.
-            Some(reason @ (Reason::MemoryLimit | Reason::ProcessLimit)) => {
-                self.reason = self.reason.or(Some(reason));
-                self.signal_to_end(Signal::KILL);
-            }
-            Some(reason) => self.end_for(reason),
-            None => {}
-        }
+        self.step.keep_time();
     }
 
+    /// A hook is not the job's to suspend, and an epilogue runs even after a cancel.
     pub(super) fn steer(&mut self, steering: Steering) {
-        self.time_limit = steering.time_limit;
-        if steering.cancelled {
-            self.cancel();
-        } else if !steering.suspended {
-            self.resume();
-        } else if self.suspended_since.is_none() && self.ending.is_none() {
-            self.suspended_since = Some(Instant::now());
-            // A process may fork before it is stopped, so go on until no new one turns up.
-            let mut stopped = HashSet::new();
-            let mut stop_new = || {
-                let new: Vec<_> = tree::descendants().into_iter().filter(|stat| stopped.insert(stat.process)).collect();
-                new.iter().for_each(|stat| stat.process.signal(Signal::STOP));
-                !new.is_empty()
-            };
-            while stop_new() {}
+        self.steering = steering;
+        match self.stage {
+            Stage::Job => self.step.steer(steering),
+            Stage::Prologue if steering.cancelled => self.step.end_for(Reason::Cancelled),
+            Stage::Prologue | Stage::Epilogue(..) => {}
         }
     }
 
     pub(super) fn cancel(&mut self) {
-        self.end_for(Reason::Cancelled);
+        self.steer(Steering { cancelled: true, ..self.steering });
     }
 
-    fn resume(&mut self) {
-        if let Some(since) = self.suspended_since.take() {
-            self.suspended_for += since.elapsed();
-            // Children first, so that a parent does not find them stopped.
-            tree::descendants().iter().rev().for_each(|stat| stat.process.signal(Signal::CONT));
-        }
-    }
-
-    /// Once the program has exited or is being ended, its outcome stands.
-    fn end_for(&mut self, reason: Reason) {
-        if self.ending.is_none() {
-            self.reason = Some(reason);
-            self.signal_to_end(Signal::TERM);
-        }
-    }
-
-    fn signal_to_end(&mut self, signal: Signal) {
-        tree::descendants().iter().for_each(|stat| stat.process.signal(signal));
-        self.resume();
-        let pause = if signal == Signal::TERM { GRACE } else { KILL_EVERY };
-        self.ending = Some((Instant::now() + pause, Signal::KILL));
-    }
-
-    /// Collects the processes that have ended, and gives the result once none is left.
+    /// Collects the processes that have ended and starts what follows. Gives the result once nothing does.
     pub(super) fn reap(&mut self) -> Option<(Outcome, Run)> {
-        loop {
-            match reap() {
-                Reaped::Child { pid, exit, cpu_micros, peak_memory_bytes } => {
-                    self.run.cpu_micros += cpu_micros;
-                    self.run.peak_memory_bytes = self.run.peak_memory_bytes.max(peak_memory_bytes);
-                    if let Some(program) = self.program.take_if(|program| program.pid == pid) {
-                        // SAFETY: `reap` has just waited for this very process.
-                        self.run.start_failure = unsafe { program.reaped() };
-                        self.exit = Some(exit);
-                        self.ending.get_or_insert_with(|| (Instant::now() + LINGER, Signal::TERM));
-                    }
-                }
-                Reaped::NoneEnded => return None,
-                Reaped::NoChildren => return Some(self.result()),
+        let (outcome, run) = self.step.reap()?;
+        let result = match self.stage {
+            Stage::Job => (outcome, run),
+            Stage::Prologue => self.after_prologue(outcome, run)?,
+            Stage::Epilogue(job_outcome, job_run) => {
+                self.complain("epilogue", outcome, run);
+                return Some((job_outcome, job_run));
+            }
+        };
+        let Some(mut plan) = self.course.epilogue.take() else { return Some(result) };
+        plan.more_environment.extend(result.0.variables().into_iter().map(c_string));
+        match Step::start(plan, Meter::idle(), Some(self.course.hook_limit)) {
+            Ok(step) => (self.step, self.stage) = (step, Stage::Epilogue(result.0, result.1)),
+            Err(error) => {
+                let (outcome, run) = not_started(StartStep::Process, error.raw_os_error());
+                self.complain("epilogue", outcome, run);
+                return Some(result);
             }
         }
+        None
     }
 
-    fn result(&self) -> (Outcome, Run) {
-        let wall = self.suspended_since.unwrap_or_else(Instant::now) - self.began;
-        let mut run = Run { wall_micros: wall.saturating_sub(self.suspended_for).as_micros() as i64, ..self.run };
-        let reason = self.reason.or_else(|| self.meter.cause_of(self.exit));
-        if reason == Some(Reason::MemoryLimit) {
-            run.peak_memory_bytes = self.meter.confinement.peak_at_limit().unwrap_or(run.peak_memory_bytes);
+    /// `None` if the job's program is now running.
+    fn after_prologue(&mut self, outcome: Outcome, run: Run) -> Option<(Outcome, Run)> {
+        if self.steering.cancelled {
+            return Some((Outcome::without_exit(Reason::Cancelled), Run::default()));
         }
-        match run.start_failure {
-            Some(_) => (Outcome::without_exit(Reason::StartFailed), run),
-            None => (Outcome { exit: self.exit, reason }, run),
+        self.complain("prologue", outcome, run);
+        if let Some(failure) = run.start_failure {
+            return Some(not_started(StartStep::Prologue, Some(failure.errno)));
+        }
+        if outcome.state() != State::Succeeded {
+            let exit = outcome.exit.filter(|_| outcome.reason.is_none());
+            return Some((Outcome { exit, reason: Some(Reason::PrologueFailed) }, Run::default()));
+        }
+        match start_job(&mut self.course, self.steering.time_limit) {
+            Ok(step) => (self.step, self.stage) = (step, Stage::Job),
+            Err(error) => return Some(not_started(StartStep::Process, error.raw_os_error())),
+        }
+        self.step.steer(self.steering);
+        None
+    }
+
+    fn complain(&self, hook: &str, outcome: Outcome, run: Run) {
+        if outcome.state() != State::Succeeded {
+            let cause = run.start_failure.map(|failure| io::Error::from_raw_os_error(failure.errno).to_string());
+            let cause = cause.unwrap_or_else(|| crate::describe_outcome(outcome));
+            let _ = writeln!(io::stderr(), "qyard: the {hook} of job {} failed: {cause}", self.id.job);
         }
     }
+
+    /// Its groups, for the next attempt to use.
+    pub(super) fn finish(self) -> Option<Confinement> {
+        // Making groups is a noticeable part only of a near-instant task.
+        (self.stage == Stage::Job && !self.announced).then_some(self.step.meter.confinement)
+    }
+}
+
+fn start_job(course: &mut Course, time_limit: Option<Duration>) -> io::Result<Step> {
+    let (plan, meter) = course.job.take().expect("a job's program starts once");
+    Step::start(plan, meter, time_limit)
+}
+
+fn not_started(step: StartStep, errno: Option<i32>) -> (Outcome, Run) {
+    let start_failure = Some(StartFailure { step, errno: errno.unwrap_or(libc::EAGAIN) });
+    (Outcome::without_exit(Reason::StartFailed), Run { start_failure, ..Run::default() })
 }

@@ -84,6 +84,8 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
         signals,
         granted: VecDeque::new(),
         attempt: None,
+        groups: None,
+        nice: 0,
         leaving: false,
     };
     crate::process::shed_start_up();

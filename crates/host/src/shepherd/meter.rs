@@ -1,15 +1,15 @@
 //! Measuring what an attempt's processes use together, and holding that against its limits.
 
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use qyard_model::shepherd::Grant;
 use qyard_model::{Exit, Limit, Reason, Run, Warning};
 
-use crate::cgroup::Confinement;
+use crate::Mark;
+use crate::cgroup::{Bounds, Confinement};
 use crate::process::tree;
-use crate::{Mark, scratch};
+use crate::scratch::Scratch;
 
 const SAMPLE_EVERY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
 
@@ -17,7 +17,7 @@ pub(super) struct Meter {
     pub(super) confinement: Confinement,
     pub(super) warning: Option<Warning>,
     pub(super) next_sample: Instant,
-    scratch: Option<PathBuf>,
+    _scratch: Option<Scratch>,
     memory_bytes: Option<i64>,
     cpu_micros: Option<i64>,
     processes: Option<u64>,
@@ -32,27 +32,43 @@ pub(super) struct Reading {
 }
 
 impl Meter {
-    pub(super) fn new(grant: &Grant, mark: Mark, scratch: Option<PathBuf>) -> Self {
-        let spec = &grant.launch.spec;
-        let memory = Some(grant.allocation.demand.extras().memory_bytes).filter(|bytes| *bytes > 0);
-        let processes = spec.limits.get(&Limit::Processes).copied();
-        let confinement = Confinement::new(&grant.cgroups, mark, memory, processes).unwrap_or_else(|error| {
-            let _ = writeln!(
-                std::io::stderr(),
-                "qyard: the limits of job {} are enforced by sampling: {error}",
-                grant.first.job
-            );
-            Confinement::none(mark)
-        });
+    /// For a hook, which has no limits but on time.
+    pub(super) fn idle() -> Self {
+        let (warning, _scratch, memory_bytes, cpu_micros, processes, telltales) = Default::default();
+        let (confinement, next_sample) = (Confinement::default(), Instant::now() + SAMPLE_EVERY.1);
+        Self { confinement, warning, next_sample, _scratch, memory_bytes, cpu_micros, processes, telltales }
+    }
+
+    /// `used` are the groups of the attempt before, which serve again if they can.
+    pub(super) fn new(
+        grant: &Grant,
+        (mark, used): (Mark, Option<Confinement>),
+        scratch: Option<Scratch>,
+    ) -> io::Result<Self> {
+        let (spec, terms) = (&grant.launch.spec, &grant.terms);
+        let (memory, processes) = (terms.memory_limit, spec.limits.get(&Limit::Processes).copied());
+        let bounds = Bounds { memory_bytes: memory, processes, denied_devices: terms.denied_devices.clone() };
+        let confinement = match used.filter(|used| used.can_serve_again(&bounds)) {
+            Some(used) => used,
+            None => Confinement::new(&terms.cgroups, mark, bounds).or_else(|error| {
+                let job = grant.first.job;
+                // Its GPUs are numbered for the fence, so without one it would use another job's.
+                if !terms.denied_devices.is_empty() {
+                    return Err(io::Error::other(format!("cannot fence the GPUs of job {job}: {error}")));
+                }
+                let _ = writeln!(io::stderr(), "qyard: the limits of job {job} are enforced by sampling: {error}");
+                Ok(Confinement::default())
+            })?,
+        };
         let telltales = [
             (Limit::ProcessCpuTime, libc::SIGXCPU, Reason::CpuLimit),
             (Limit::FileSize, libc::SIGXFSZ, Reason::FileSizeLimit),
         ];
-        Self {
+        Ok(Self {
             confinement,
             warning: spec.warning,
             next_sample: Instant::now() + SAMPLE_EVERY.0,
-            scratch,
+            _scratch: scratch,
             memory_bytes: memory.map(|bytes| bytes as i64),
             cpu_micros: spec.limits.get(&Limit::CpuTime).map(|seconds| *seconds as i64 * 1_000_000),
             processes,
@@ -61,7 +77,7 @@ impl Meter {
                 .filter(|(limit, ..)| spec.limits.contains_key(limit))
                 .map(|(_, signal, reason)| (signal, reason))
                 .collect(),
-        }
+        })
     }
 
     /// `run` has what the processes that are gone have used.
@@ -93,7 +109,7 @@ impl Meter {
         let sampled = [
             (
                 Reason::MemoryLimit,
-                self.memory_bytes.is_some_and(|most| memory > most) && self.confinement.memory_group().is_none(),
+                self.memory_bytes.is_some_and(|most| memory > most) && !self.confinement.enforces_memory(),
             ),
             (Reason::ProcessLimit, self.processes.is_some_and(|most| threads > most)),
             (Reason::CpuLimit, self.cpu_micros.is_some_and(|most| cpu >= most)),
@@ -120,11 +136,5 @@ impl Meter {
             .iter()
             .find(|(signal, _)| tells(*signal))
             .map(|(_, reason)| *reason))
-    }
-}
-
-impl Drop for Meter {
-    fn drop(&mut self) {
-        self.scratch.iter().for_each(|folder| scratch::remove(folder));
     }
 }

@@ -9,8 +9,10 @@ mod hire;
 mod link;
 mod meter;
 mod plan;
+mod program;
 mod revive;
 mod spool;
+mod step;
 
 use std::collections::VecDeque;
 use std::io;
@@ -27,6 +29,7 @@ use rustix::io::Errno;
 pub use hire::{ARGUMENT, Hired, hire, main};
 pub(crate) use revive::{ask_to_start_daemon, shepherd_above};
 
+use crate::cgroup::Confinement;
 use crate::{Home, Mark, journal};
 use attempt::Attempt;
 use link::Link;
@@ -44,6 +47,10 @@ struct Shepherd {
     signals: SignalFd,
     granted: VecDeque<Batch>,
     attempt: Option<Attempt>,
+    /// Those of the last attempt, while more are granted.
+    groups: Option<Confinement>,
+    /// That of its session, which is all that counts between sessions where the kernel groups them.
+    nice: i8,
     /// It starts nothing more, and exits as soon as it runs nothing.
     leaving: bool,
 }
@@ -77,6 +84,7 @@ impl Shepherd {
             }
             self.tend(signalled)?;
             self.start_next()?;
+            self.groups = None;
             self.link.send_if_due(self.granted.iter().map(Batch::remaining).sum());
         }
         Ok(())
@@ -91,7 +99,7 @@ impl Shepherd {
             self.signals.as_fd(),
             listener,
             daemon.unwrap_or(listener),
-            self.attempt.as_ref().and_then(Attempt::alarm).unwrap_or(listener),
+            self.attempt.as_ref().and_then(|attempt| attempt.step.alarm()).unwrap_or(listener),
         ]
         .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         match poll(&mut watched, timeout.as_ref()) {
@@ -105,7 +113,7 @@ impl Shepherd {
     fn take_signal(&mut self) -> io::Result<()> {
         match self.signals.read_signal()?.map(|signal| Signal::try_from(signal.ssi_signo as i32)) {
             Some(Ok(Signal::SIGTERM)) => self.leaving = true,
-            Some(Ok(revive::REQUEST)) => revive::start_daemon(&self.home),
+            Some(Ok(revive::REQUEST)) if !self.home.is_shared() => revive::start_daemon(&self.home),
             _ => {}
         }
         Ok(())
@@ -147,12 +155,15 @@ impl Shepherd {
         {
             let (listener, daemon) = self.link.descriptors();
             let own = [self.journal.as_fd(), listener].into_iter().chain(daemon).map(|own| own.as_raw_fd());
-            let (id, plan, meter) = batch.take(&mut self.spool, self.mark, own.collect())?;
-            let time_limit = batch.time_limit();
+            let course = batch.take(&mut self.spool, (self.mark, self.groups.take()), own.collect())?;
+            // The kernel may lack the file, and limits how often it is written.
+            if course.nice != self.nice && std::fs::write("/proc/self/autogroup", course.nice.to_string()).is_ok() {
+                self.nice = course.nice;
+            }
             self.granted.pop_front_if(|batch| batch.remaining() == 0);
             let at = Time::now();
-            self.journal.record(Report::Started { id, at })?;
-            match Attempt::start(id, at, plan, meter, time_limit) {
+            self.journal.record(Report::Started { id: course.id, at })?;
+            match Attempt::start(course, at) {
                 Ok(attempt) => self.attempt = Some(attempt),
                 // A host that is out of processes is no fault of the job, nor of all those behind it.
                 Err(error) => return self.journal.withdraw().and(Err(error)),
@@ -173,14 +184,14 @@ impl Shepherd {
     fn tend(&mut self, signalled: bool) -> io::Result<()> {
         let Some(attempt) = &mut self.attempt else { return Ok(()) };
         let Some((outcome, mut run)) = signalled.then(|| attempt.reap()).flatten() else {
-            attempt.keep_time();
+            attempt.keep_time(&self.spool);
             if attempt.is_due_for_announcing() {
                 self.announce();
             }
             return Ok(());
         };
         let (id, started_at) = (attempt.id, attempt.started_at);
-        self.attempt = None;
+        self.groups = self.attempt.take().and_then(Attempt::finish);
         [run.stdout_bytes, run.stderr_bytes] = self.spool.finish(id);
         let report = Report::Ended { id, started_at, ended_at: Time::now(), outcome, run };
         // Even if the journal fails, a daemon that is listening gets the result.

@@ -1,7 +1,7 @@
-//! From a grant to what each of its processes needs.
+//! From a grant to what each of its attempts needs.
 
-use std::ffi::CString;
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -9,158 +9,110 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use qyard_model::shepherd::{AttemptId, Grant};
-use qyard_model::{DEFAULT_PATH, Gpu, Input, ShepherdId, Stream};
-
-use rustix::thread::CpuSet;
+use qyard_model::{Bytes, Input, ShepherdId, Stream, UserId};
 
 use super::Spool;
 use super::meter::Meter;
-use crate::process::spawn::{Emptying, Plan, Program, Sink, Source};
-use crate::{Doing, Home, Mark, rlimits, scratch};
+use super::program::{self, c_string, variable};
+use crate::cgroup::Confinement;
+use crate::process::spawn::{Emptying, Plan, Program, Sink};
+use crate::scratch::Scratch;
+use crate::{Doing, Home, Mark};
 
 /// The tasks of one grant that have yet to start.
 pub(super) struct Batch {
     grant: Grant,
     program: Rc<Program>,
     script_path: PathBuf,
+    host: String,
     taken: u32,
 }
 
-/// Admission refuses a NUL in anything that comes here.
-pub(super) fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
-    CString::new(bytes).unwrap_or_default()
-}
-
-pub(super) fn variable(name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> CString {
-    c_string([name.as_ref(), b"=", value.as_ref()].concat())
-}
-
-fn own_variables(grant: &Grant, host: &str) -> Vec<CString> {
-    let (demand, gpus) = (&grant.allocation.demand, &grant.allocation.gpus);
-    let mut variables = vec![
-        variable("QYARD_JOB_ID", grant.first.job.to_string()),
-        variable("QYARD_JOB_NAME", &*grant.launch.spec.name),
-        variable("QYARD_ATTEMPT", grant.first.attempt.to_string()),
-        variable("QYARD_CPUS", demand.cpus.to_string()),
-        variable("QYARD_QUEUE", &grant.launch.queue),
-        variable("QYARD_HOST", host),
-    ];
-    let memory = demand.extras().memory_bytes;
-    variables.extend((memory > 0).then(|| variable("QYARD_MEMORY", memory.to_string())));
-    if !gpus.is_empty() {
-        // By index, since some programs read the list as numbers. CUDA's own order is fastest first.
-        let list = |name: fn(&Gpu) -> String| gpus.iter().map(name).collect::<Vec<_>>().join(",");
-        variables.extend([
-            variable("CUDA_VISIBLE_DEVICES", list(|gpu| gpu.index.to_string())),
-            variable("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),
-            variable("QYARD_GPUS", list(|gpu| gpu.uuid.clone())),
-        ]);
-    }
-    variables
-}
-
-fn cpu_set(cores: &[u32]) -> Option<CpuSet> {
-    let mut set = CpuSet::new();
-    cores.iter().for_each(|core| set.set(*core as usize));
-    (!cores.is_empty()).then_some(set)
+/// All that runs for one attempt.
+pub(super) struct Course {
+    pub(super) id: AttemptId,
+    pub(super) prologue: Option<Plan>,
+    pub(super) job: Option<(Plan, Meter)>,
+    pub(super) epilogue: Option<Plan>,
+    pub(super) time_limit: Option<Duration>,
+    pub(super) hook_limit: Duration,
+    pub(super) output_limit: Option<u64>,
+    pub(super) nice: i8,
 }
 
 impl Batch {
     pub(super) fn new(grant: Grant, home: &Home, shepherd: ShepherdId, host: &str) -> Self {
-        let (launch, spec) = (&grant.launch, &grant.launch.spec);
-        let script_path = home.shepherd_file(shepherd, "script");
-        let mut arguments: Vec<_> = spec.command.iter().map(|word| c_string(&**word)).collect();
-        if let Some(at) = spec.script_at {
-            arguments.insert(at, c_string(script_path.as_os_str().as_bytes()));
+        let script_path = home.script(shepherd);
+        Self {
+            program: Rc::new(program::of_job(&grant, &script_path, host)),
+            grant,
+            script_path,
+            host: host.into(),
+            taken: 0,
         }
-
-        let mut environment = own_variables(&grant, host);
-        environment
-            .extend(launch.script.as_ref().map(|_| variable("QYARD_SCRIPT", script_path.as_os_str().as_bytes())));
-        let replaced = [
-            (!grant.allocation.gpus.is_empty(), &["CUDA_VISIBLE_DEVICES=", "CUDA_DEVICE_ORDER="][..]),
-            (spec.scratch, &["TMPDIR="]),
-        ];
-        let replaced: Vec<_> = replaced.iter().filter(|(is_set, _)| *is_set).flat_map(|(_, names)| *names).collect();
-        let inherited = launch
-            .environment
-            .entries()
-            .filter(|entry| !replaced.iter().any(|name| entry.starts_with(name.as_bytes())));
-        environment.extend(inherited.map(c_string));
-
-        let name = arguments[0].as_bytes();
-        let candidates = if name.contains(&b'/') {
-            vec![arguments[0].clone()]
-        } else {
-            let folders = launch.environment.get("PATH").unwrap_or(DEFAULT_PATH.as_bytes()).split(|byte| *byte == b':');
-            folders
-                .map(|folder| c_string([if folder.is_empty() { b"." } else { folder }, b"/", name].concat()))
-                .collect()
-        };
-        let source = match &spec.input {
-            None => Source::Inherited,
-            Some(Input::Pipe(path)) => Source::Pipe(c_string(&**path)),
-            Some(Input::Terminal(path)) => Source::Terminal(c_string(&**path)),
-        };
-        let program = Program {
-            candidates,
-            arguments,
-            environment,
-            folder: c_string(&*spec.folder),
-            umask: spec.umask,
-            source,
-            limits: rlimits::of(&spec.limits),
-            cores: cpu_set(&grant.allocation.cores),
-        };
-        Self { grant, program: Rc::new(program), script_path, taken: 0 }
     }
 
     pub(super) fn remaining(&self) -> u32 {
         self.grant.count - self.taken
     }
 
-    pub(super) fn time_limit(&self) -> Option<Duration> {
-        self.grant.time_limit
+    /// Whom the files that the shepherd makes for the job are given to, if that is not itself.
+    fn owner(&self) -> Option<UserId> {
+        self.grant.terms.is_shared.then_some(self.grant.terms.owner)
     }
 
+    fn write_script(&self, script: &[u8]) -> io::Result<()> {
+        // A new file: the old one may be another user's, and ext4 flushes one that is truncated and written again.
+        let _ = std::fs::remove_file(&self.script_path);
+        let mut file = File::create_new(&self.script_path)?;
+        file.write_all(script)?;
+        self.owner().map_or(Ok(()), |owner| std::os::unix::fs::fchown(file, Some(owner.0), None))
+    }
+
+    /// `used` are the groups of the attempt before.
     pub(super) fn take(
         &mut self,
         spool: &mut Spool,
-        mark: Mark,
+        (mark, used): (Mark, Option<Confinement>),
         not_for_child: Vec<RawFd>,
-    ) -> io::Result<(AttemptId, Plan, Meter)> {
-        let launch = &self.grant.launch;
+    ) -> io::Result<Course> {
+        let (launch, terms) = (&self.grant.launch, &self.grant.terms);
         let id = AttemptId { position: self.grant.first.position + self.taken, ..self.grant.first };
         if let Some(script) = launch.script.as_ref().filter(|_| self.taken == 0 || !self.script_path.exists()) {
-            // A new file: ext4 flushes one that is truncated and written again.
-            let _ = std::fs::remove_file(&self.script_path);
-            std::fs::write(&self.script_path, &**script).doing("write", &self.script_path)?;
+            self.write_script(script).doing("write", &self.script_path)?;
         }
         let index = launch.spec.array.as_ref().map(|indices| indices.index(id.position));
-        let line = launch.lines.get(self.taken as usize);
-        let task_variables = [
-            index.map(|index| variable("QYARD_TASK_ID", index.to_string())),
-            line.map(|line| variable("QYARD_LINE", &**line)),
-        ];
+        let task_id = index.map(|index| variable("QYARD_TASK_ID", index.to_string()));
+        let line = launch.lines.get(self.taken as usize).map(|line| variable("QYARD_LINE", &**line));
+        let hook = |path: &Option<Bytes>| {
+            let plan = Plan::plain(program::of_hook(path.as_ref()?, &self.grant, &self.host), not_for_child.clone());
+            Some(Plan { more_environment: task_id.iter().cloned().collect(), ..plan })
+        };
+        let (prologue, epilogue) = (hook(&terms.hooks.prologue), hook(&terms.hooks.epilogue));
 
         let stdout = self.sink(id, index, Stream::Stdout, spool)?;
         let stderr = match (&stdout, self.sink(id, index, Stream::Stderr, spool)?) {
             (Sink::File { path, .. }, Sink::File { path: same, .. }) if *path == same => Sink::SameAsStdout,
             (_, sink) => sink,
         };
-        self.taken += 1;
-        let scratch = launch.spec.scratch.then(|| scratch::path(self.grant.scratch_root.as_path(), mark, id));
-        let meter = Meter::new(&self.grant, mark, scratch.clone());
-        let scratch = scratch.map(|folder| c_string(folder.as_os_str().as_bytes()));
+        let folder = launch.spec.scratch.then(|| Scratch::new(terms.scratch_root.as_path(), mark, id)).transpose()?;
+        let scratch = folder.as_ref().map(|folder| c_string(folder.0.as_os_str().as_bytes()));
         let scratch_variables =
             scratch.iter().flat_map(|folder| ["TMPDIR", "QYARD_SCRATCH"].map(|name| variable(name, folder.as_bytes())));
-        let more_environment = task_variables.into_iter().flatten().chain(scratch_variables).collect();
-        let cgroups = meter.confinement.entrances();
-        Ok((
+        let more_environment = task_id.into_iter().chain(line).chain(scratch_variables).collect();
+        let meter = Meter::new(&self.grant, (mark, used), folder)?;
+        let (cgroups, program) = (meter.confinement.entrances(), self.program.clone());
+        self.taken += 1;
+        Ok(Course {
             id,
-            Plan { not_for_child, cgroups, scratch, program: self.program.clone(), more_environment, stdout, stderr },
-            meter,
-        ))
+            prologue,
+            job: Some((Plan { not_for_child, cgroups, scratch, program, more_environment, stdout, stderr }, meter)),
+            epilogue,
+            time_limit: self.grant.time_limit,
+            hook_limit: terms.hooks.time_limit,
+            output_limit: terms.output_limit,
+            nice: terms.nice.unwrap_or(0),
+        })
     }
 
     fn sink(&self, id: AttemptId, index: Option<u32>, stream: Stream, spool: &mut Spool) -> io::Result<Sink> {
@@ -168,7 +120,7 @@ impl Batch {
         let pattern = match (spec.pattern(stream), &spec.input) {
             (Some(pattern), _) => pattern,
             (None, Some(Input::Terminal(_))) => return Ok(Sink::Inherited),
-            (None, _) => return spool.lend(stream).map(Sink::Descriptor),
+            (None, _) => return spool.lend(stream, self.owner()).map(Sink::Descriptor),
         };
         let path = pattern.expand(id.job, index, &spec.name);
         let parents = path.as_path().ancestors().skip(1).filter(|folder| folder.file_name().is_some());

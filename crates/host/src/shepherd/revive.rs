@@ -7,13 +7,12 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::rc::Rc;
 
 use nix::sys::signal::Signal;
 use rustix::process::{Pid, getppid};
 
-use super::plan::{c_string, variable};
-use crate::process::spawn::{Kinship, Plan, Program, Sink, Source, spawn};
+use super::program::{c_string, variable};
+use crate::process::spawn::{Kinship, Plan, Program, spawn};
 use crate::process::tree;
 use crate::{Home, background};
 
@@ -43,25 +42,9 @@ pub(crate) fn ask_to_start_daemon(home: &Home) -> io::Result<bool> {
 pub(super) fn start_daemon(home: &Home) {
     let Ok(path) = background::own_program() else { return };
     let inherited = std::env::vars_os().filter(|(name, _)| name != "QYARD_HOME");
-    let program = Program {
-        candidates: vec![c_string(path.as_os_str().as_bytes())],
-        arguments: ["qyard"].into_iter().chain(background::ARGUMENTS).map(c_string).collect(),
-        environment: inherited.map(|(name, value)| variable(name.as_bytes(), value.as_bytes())).collect(),
-        folder: c"/".into(),
-        umask: 0o077,
-        source: Source::Inherited,
-        limits: Vec::new(),
-        cores: None,
-    };
-    let more_environment = vec![variable("QYARD_HOME", home.root().as_os_str().as_bytes())];
-    let plan = Plan {
-        not_for_child: Vec::new(),
-        cgroups: Vec::new(),
-        scratch: None,
-        program: Rc::new(program),
-        more_environment,
-        stdout: Sink::Inherited,
-        stderr: Sink::Inherited,
-    };
-    let _ = spawn(plan, Kinship::Sibling);
+    let environment = inherited.map(|(name, value)| variable(name.as_bytes(), value.as_bytes()));
+    let environment = environment.chain([variable("QYARD_HOME", home.root().as_os_str().as_bytes())]).collect();
+    let arguments = ["qyard"].into_iter().chain(background::ARGUMENTS).map(c_string).collect();
+    let program = Program::plain(c_string(path.as_os_str().as_bytes()), arguments, environment, 0o077);
+    let _ = spawn(Plan::plain(program, Vec::new()), Kinship::Sibling);
 }

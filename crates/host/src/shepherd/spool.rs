@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{JobId, ShepherdId, Stream};
+use qyard_model::{JobId, ShepherdId, Stream, UserId};
 
 use crate::{Doing, Home, output};
 
@@ -22,6 +22,7 @@ pub(super) struct Spool {
 struct Spooled {
     file: File,
     stage: Stage,
+    owner: Option<UserId>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,18 +37,29 @@ impl Spool {
         Self { home, shepherd, files: [None, None] }
     }
 
-    /// The descriptor stays open until `finish`.
-    pub(super) fn lend(&mut self, stream: Stream) -> io::Result<RawFd> {
+    /// The descriptor stays open until `finish`. The file is the job's owner's, or the job could not open `/dev/stdout`.
+    pub(super) fn lend(&mut self, stream: Stream, owner: Option<UserId>) -> io::Result<RawFd> {
+        // A user may still have the file open from an earlier job, so it never serves another user.
+        if self.files[stream as usize].take_if(|spooled| spooled.owner != owner).is_some() {
+            fs::remove_file(output::spool_path(&self.home, self.shepherd, stream))?;
+        }
         let spooled = match &mut self.files[stream as usize] {
             Some(spooled) => spooled,
             vacant => {
                 let path = output::spool_path(&self.home, self.shepherd, stream);
                 let file = File::options().append(true).create_new(true).open(&path).doing("create", &path)?;
-                vacant.insert(Spooled { file, stage: Stage::Spare })
+                owner.iter().try_for_each(|owner| std::os::unix::fs::fchown(&file, Some(owner.0), None))?;
+                vacant.insert(Spooled { file, stage: Stage::Spare, owner })
             }
         };
         spooled.stage = Stage::Lent;
         Ok(spooled.file.as_raw_fd())
+    }
+
+    /// What the running attempt has written so far.
+    pub(super) fn bytes(&self) -> u64 {
+        let sizes = self.files.iter().flatten().filter_map(|spooled| spooled.file.metadata().ok());
+        sizes.fold(0, |sum, found| sum.saturating_add(found.len()))
     }
 
     pub(super) fn witness(&self, job: JobId, stream: Stream) -> io::Result<File> {
@@ -68,14 +80,14 @@ impl Spool {
     pub(super) fn finish(&mut self, id: AttemptId) -> [i64; 2] {
         Stream::BOTH.map(|stream| {
             let slot = &mut self.files[stream as usize];
-            let Some(Spooled { file, stage }) = slot.take_if(|spooled| spooled.stage != Stage::Spare) else {
+            let Some(Spooled { file, stage, owner }) = slot.take_if(|spooled| spooled.stage != Stage::Spare) else {
                 return 0;
             };
             let size = rustix::fs::fstat(&file).map_or(0, |stat| stat.st_size);
             match (stage, size) {
                 (Stage::Published, 0) => drop(fs::remove_file(output::path(&self.home, id, stream))),
                 (Stage::Published, _) => {}
-                (_, 0) => *slot = Some(Spooled { file, stage: Stage::Spare }),
+                (_, 0) => *slot = Some(Spooled { file, stage: Stage::Spare, owner }),
                 _ => {
                     if let Err(error) = output::publish(&self.home, self.shepherd, id, stream) {
                         let _ = io::Write::write_fmt(

@@ -3,7 +3,9 @@
 //! Requests refuse unknown fields, so that an older daemon never drops a newer option in silence.
 
 mod requests;
+mod site;
 mod views;
 
 pub use requests::*;
+pub use site::*;
 pub use views::*;

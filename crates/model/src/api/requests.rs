@@ -6,10 +6,11 @@ use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 
 use crate::ledger::Payload;
+use crate::measure::gpu_thousandths;
 use crate::spec::check_word;
 use crate::{
-    Bytes, Condition, Demand, Environment, Indices, Input, Limit, Limits, OutputPattern, Refusal, Settings, Spec,
-    State, Stream, Target, Time, WHOLE_GPU, Warning, check_label, limits, printable,
+    Bytes, Condition, Demand, Environment, Indices, Input, Limits, MailEvent, Measure, Notify, OutputPattern, Refusal,
+    Settings, Spec, State, Stream, Target, Time, Warning, check_label, limits, printable,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -21,6 +22,9 @@ pub struct Submission {
     /// Copied to a file, whose path is in `QYARD_SCRIPT` and at `script_at` in the command.
     pub script: Option<Bytes>,
     pub script_at: Option<usize>,
+    /// The program is a shell that nobody named, so the queue's own takes its place.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_default_shell: bool,
     /// What lists show as the command, where that says more than `command`.
     pub summary: Option<Bytes>,
     pub umask: Option<u32>,
@@ -63,6 +67,14 @@ pub struct JobOptions {
     pub error: Option<OutputPattern>,
     /// `NAME=VALUE` entries. `modify` adds them to the job's.
     pub environment: Vec<Bytes>,
+    /// When the owner is mailed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mail: Option<Vec<MailEvent>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mail_to: Option<String>,
+    /// A shell line to run when the job has ended. Empty for none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_end: Option<Bytes>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,7 +103,48 @@ impl JobOptions {
             start_at: self.start_at.or(base.start_at),
             retries: self.retries.unwrap_or(base.retries),
             at_once: self.at_once.or(base.at_once).filter(|at_once| *at_once > 0),
+            notify: self.notify(base.notify),
         })
+    }
+
+    fn notify(&self, base: Notify) -> Notify {
+        let is_implied = self.mail_to.is_some() && base.mail_events().is_empty();
+        let events = self.mail.as_deref().or(is_implied.then_some(&[MailEvent::End]));
+        let notify = events.map_or(base, |events| base.with_mail(events));
+        self.on_end.as_ref().map_or(notify, |line| notify.with_command(!line.is_empty()))
+    }
+
+    pub fn asks_for_mail(&self) -> bool {
+        !self.notify(Notify::default()).mail_events().is_empty()
+    }
+
+    /// Puts these options into the stored part of a job, whose settings are `base` so far.
+    pub fn amend(&self, spec: &mut Spec, base: &Settings) -> Result<(), Refusal> {
+        let mut asked = spec.asked(base);
+        let counts = [
+            (Measure::Cpus, self.cpus.map(u64::from)),
+            (Measure::Memory, self.memory_bytes),
+            (Measure::Gpus, self.gpus.map(|gpus| gpu_thousandths(gpus).into())),
+            (
+                Measure::Time,
+                self.time_limit_seconds.map(|seconds| (seconds * 1e3).round().max(seconds.ceil().min(1.0)) as u64),
+            ),
+        ];
+        asked.extend(counts.into_iter().filter_map(|(measure, amount)| Some((measure, amount?))));
+        asked.extend(self.resources.iter().map(|(name, count)| (Measure::Resource(name.clone()), (*count).into())));
+        // Asking for no memory is no way round a queue's default.
+        asked.retain(|measure, amount| *measure != Measure::Memory || *amount > 0);
+        spec.asked = Some(asked);
+        self.name.iter().for_each(|name| spec.name = name.clone());
+        self.folder.iter().for_each(|folder| spec.folder = folder.clone());
+        spec.output = self.output.clone().or(spec.output.take());
+        spec.error = self.error.clone().or(spec.error.take());
+        spec.limits.extend(&self.limits);
+        spec.warning = self.warning.or(spec.warning);
+        spec.scratch |= self.scratch;
+        spec.mail_to = self.mail_to.clone().or(spec.mail_to.take());
+        spec.on_end = self.on_end.clone().or(spec.on_end.take()).filter(|line| !line.is_empty());
+        spec.check()
     }
 
     fn demand(&self, base: &Demand) -> Result<Demand, Refusal> {
@@ -107,8 +160,7 @@ impl JobOptions {
             is_sound
                 .then_some(())
                 .ok_or_else(|| Refusal::invalid("GPUs are a whole number, or a share of one from 0.001 to 0.999"))?;
-            // Rounded down, so that three times 0.3333 fit.
-            extras.gpu_thousandths = (gpus * f64::from(WHOLE_GPU) + 1e-6) as u32;
+            extras.gpu_thousandths = gpu_thousandths(gpus);
             extras.gpu_model = self.gpu_model.clone().filter(|_| gpus > 0.0);
         } else if self.gpu_model.is_some() {
             return Err(Refusal::invalid("a GPU model needs a number of GPUs"));
@@ -139,6 +191,12 @@ impl JobOptions {
     /// Whether these options change where output is looked for.
     pub fn moves_files(&self) -> bool {
         self.folder.is_some() || self.output.is_some() || self.error.is_some()
+    }
+
+    /// Whether these options could make the job, with its owner's rights, do something else.
+    pub fn changes_conduct(&self) -> bool {
+        let tells = self.mail_to.is_some() || self.on_end.is_some();
+        self.moves_files() || self.name.is_some() || !self.environment.is_empty() || tells
     }
 
     /// Whether these options touch what only a task that has yet to start can take up.
@@ -181,28 +239,20 @@ impl Submission {
             return Err(Refusal::invalid("script_at needs a script"));
         }
         let program = self.command.first().and_then(|program| program.rsplit_str("/").next());
-        let spec = Spec {
-            name: self.options.name.unwrap_or_else(|| program.unwrap_or_default().into()),
+        let mut spec = Spec {
+            name: program.unwrap_or_default().into(),
             command: self.command,
             script_at: self.script_at,
-            folder: self.options.folder.ok_or_else(|| Refusal::invalid("the job has no folder to run in"))?,
+            has_default_shell: self.has_default_shell,
             umask: self.umask.unwrap_or(0o077),
             input: self.input,
-            output: self.options.output,
-            error: self.options.error,
             array,
             has_lines: self.lines.is_some(),
-            limits: self.options.limits,
-            warning: self.options.warning,
-            scratch: self.options.scratch,
+            asked: Some(Default::default()),
+            ..Spec::default()
         };
-        spec.check()?;
-        let has_limit = settings.time_limit.is_some()
-            || settings.demand.extras().memory_bytes > 0
-            || spec.limits.contains_key(&Limit::CpuTime);
-        if spec.warning.is_some() && !has_limit {
-            return Err(Refusal::invalid("a warning needs --time, --memory or --limit cpu-time to warn of"));
-        }
+        self.options.folder.as_ref().ok_or_else(|| Refusal::invalid("the job has no folder to run in"))?;
+        self.options.amend(&mut spec, &settings)?;
         let mut summary = self.summary.map_or_else(|| spec.command_line(), |text| printable(&text).into_owned());
         if let Some((cut, _)) = summary.char_indices().nth(SUMMARY_CHARS) {
             summary.replace_range(cut.., "...");
@@ -227,11 +277,14 @@ pub struct Selection {
     /// May have `*`, `?` and `[...]`.
     pub name: Option<Bytes>,
     pub queue: Option<String>,
+    /// `*` for all users.
     pub user: Option<String>,
     pub states: Vec<State>,
 }
 
 impl Selection {
+    pub const ALL_USERS: &str = "*";
+
     pub fn of(target: impl Into<Target>) -> Self {
         Self { ids: vec![target.into()], ..Self::default() }
     }
@@ -262,6 +315,8 @@ pub enum Action {
     Resume,
     Retry(Retry),
     Modify(Box<JobOptions>),
+    /// To the queue with this name.
+    Move(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -283,7 +338,7 @@ impl Default for Retry {
 #[serde(default, deny_unknown_fields)]
 pub struct Listing {
     pub jobs: Selection,
-    /// Of the finished jobs, only this many, the latest to end.
+    /// Of the finished jobs, only this many of one user's, the latest to end.
     pub latest_finished: Option<u32>,
 }
 

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr};
 
 use crate::{
-    Bytes, Capacity, Cgroups, Condition, Gpu, Indices, JobId, Limits, Reason, Refusal, State, Tally, Target, Time,
-    Warning,
+    Bytes, Capacity, Cgroups, Condition, Gpu, Indices, JobId, Limits, MailEvent, Reason, Refusal, Role, State, Tally,
+    Target, Time, Warning,
 };
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -63,6 +63,13 @@ pub struct JobDetail<'a> {
     pub limits: Limits,
     pub warning: Option<Warning>,
     pub scratch: bool,
+    #[serde(default)]
+    pub mail: Vec<MailEvent>,
+    pub mail_to: Option<String>,
+    pub on_end: Option<Bytes>,
+    /// It is another user's, so what it runs and where is left out.
+    #[serde(default)]
+    pub private: bool,
     pub line: Option<Bytes>,
     pub time_limit_seconds: Option<f64>,
     pub start_at: Option<Time>,
@@ -106,7 +113,12 @@ pub enum EventKind {
     Resumed,
     CancelRequested,
     Retried,
+    Moved,
+    Routed,
+    NotRouted,
     Ended,
+    MailFailed,
+    OnEndFailed,
 }
 
 /// One task, or neighbouring tasks that stand alike.
@@ -179,6 +191,16 @@ pub struct Status {
     pub cgroups: Cgroups,
     /// Whether the GPUs are known to NVML, which tells what else is using them.
     pub has_nvml: bool,
+    /// Whether a job cannot open the GPUs that are not its own.
+    #[serde(default)]
+    pub fences_gpus: bool,
+    #[serde(default)]
+    pub shared: bool,
+    /// The caller's.
+    #[serde(default)]
+    pub role: Role,
+    /// How mail is sent, if it can be.
+    pub mail: Option<String>,
     pub unfinished_jobs: u64,
     pub keep_seconds: u64,
     /// Why the daemon takes or starts no jobs just now.
@@ -202,7 +224,7 @@ pub struct Why {
     pub message: String,
     /// Among the jobs that wait only for resources, from 1.
     pub position: Option<u64>,
-    /// The latest that it starts if nothing more urgent comes, where time limits tell.
+    /// When it starts if nothing more urgent comes and all before it use their whole time limits.
     pub expected_start: Option<Time>,
 }
 
@@ -222,4 +244,11 @@ pub enum Blocker {
     /// It would delay a job that is ahead of it.
     Reservation,
     Turn,
+    /// Its queue is paused or gone.
+    Queue,
+    /// A queue's, a complex's or the host's limit on a sum over jobs.
+    Limit,
+    /// Its owner cannot be looked up, or has too much kept.
+    User,
+    Routing,
 }

@@ -1,0 +1,94 @@
+//! Who makes a request, and which jobs they mean by it.
+
+use std::sync::Arc;
+
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use qyard_core::Actor;
+use qyard_host::accounts;
+use qyard_model::api::Selection;
+use qyard_model::{Account, GroupId, Refusal, Role, UserId, printable};
+use qyard_store::Filter;
+
+use super::connections::Peer;
+use super::{Answer, Rejection};
+use crate::engine::Chosen;
+use crate::site::{Site, blocking};
+
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub(super) actor: Actor,
+    pub(super) group: GroupId,
+}
+
+impl FromRequestParts<Arc<Site>> for Caller {
+    type Rejection = Rejection;
+
+    async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Answer<Self> {
+        let Peer(user, group) = *parts.extensions.get().expect("every request is given its peer");
+        let config = site.setup().config.clone();
+        // The owner gets on even while the directory does not answer.
+        let account = match user == site.owner && (user == UserId::ROOT || !config.has_access_lists()) {
+            true => Arc::new(Account::nameless(user, group)),
+            false => site.directory.account(user).await?,
+        };
+        let role = if user == site.owner { Role::Owner } else { config.role(&account) };
+        Ok(Self { group: account.group_for(group), actor: Actor { account, role } })
+    }
+}
+
+impl Caller {
+    pub(super) fn user(&self) -> UserId {
+        self.actor.account.user
+    }
+
+    pub(super) fn require(&self, role: Role, deed: &str) -> Result<(), Refusal> {
+        let who = match role {
+            _ if self.actor.role >= role => return Ok(()),
+            Role::Owner => "root",
+            Role::Manager => "a manager",
+            _ => "an operator or a manager",
+        };
+        Err(Refusal::forbidden(format!("only {who} can {deed}")))
+    }
+
+    /// Without a user, it means the caller's jobs and any that are named one by one. Naming another takes `role`.
+    pub(super) async fn choose(&self, site: &Site, selection: Selection, role: Role) -> Result<Box<Chosen>, Refusal> {
+        if selection.is_empty() {
+            return Err(Refusal::invalid("say which jobs: by id, by a filter, or all"));
+        }
+        let any_owner_by_id = selection.user.is_none();
+        let owner = match selection.user {
+            None => Some(self.user()),
+            Some(name) if name == Selection::ALL_USERS => None,
+            Some(name) => Some(find_user(site, name).await?),
+        };
+        if owner != Some(self.user()) {
+            self.require(role, "do that to other users' jobs")?;
+        }
+        // The jobs of a deleted queue can still be picked by its name.
+        let config = site.setup().config.clone();
+        let queue =
+            |name: &str| config.find_queue(Some(name)).or_else(|refusal| config.queue_names.id(name).ok_or(refusal));
+        let queue = selection.queue.as_deref().map(queue).transpose()?;
+        let filter = Filter {
+            owner,
+            any_owner_by_id,
+            queue,
+            name: selection.name,
+            states: selection.states,
+            ..Filter::default()
+        };
+        Ok(Box::new(Chosen { actor: self.actor.clone(), filter, ids: selection.ids }))
+    }
+}
+
+/// By name or by number.
+async fn find_user(site: &Site, name: String) -> Result<UserId, Refusal> {
+    let shown = printable(name.as_bytes()).into_owned();
+    match blocking(move || accounts::user_named(&name).or(name.parse().ok().map(UserId))).await {
+        Some(user) if site.is_shared || user == site.owner => Ok(user),
+        _ if site.is_shared => Err(Refusal::not_found(format!("there is no user \"{shown}\""))),
+        _ => Err(Refusal::not_found(format!("this daemon runs only the jobs of its owner, and none of \"{shown}\""))),
+    }
+}

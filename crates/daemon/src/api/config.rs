@@ -1,0 +1,101 @@
+//! Reading and changing the configuration.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use qyard_model::api::{QueueRow, Reconfiguration, Reconfigured};
+use qyard_model::config::{Document, Edit, Section, items, role_to_set};
+use qyard_model::{Refusal, Role, limits};
+
+use super::{Answer, Caller, Sent};
+use crate::engine::Input;
+use crate::setup::{self, Setup};
+use crate::site::{Site, blocking};
+
+pub(super) async fn document(State(site): State<Arc<Site>>, _: Caller) -> Json<Document> {
+    Json(site.setup().record.document())
+}
+
+pub(super) async fn change(
+    State(site): State<Arc<Site>>,
+    caller: Caller,
+    Sent(request): Sent<Reconfiguration>,
+) -> Answer<Json<Reconfigured>> {
+    caller.require(Role::Operator, "change queues or the configuration")?;
+    // A task of its own, which goes on to the commit even if the caller hangs up.
+    let result = tokio::spawn(async move { reconfigure(&site, &caller, request).await }).await;
+    Ok(Json(result.expect("it neither panics nor is cancelled")?))
+}
+
+async fn reconfigure(site: &Arc<Site>, caller: &Caller, request: Reconfiguration) -> Result<Reconfigured, Refusal> {
+    let _turn = site.reconfiguring.lock().await;
+    let old = site.setup();
+    let before = old.record.document();
+    let (mut after, mut named) = (request.replace.unwrap_or_else(|| before.clone()), BTreeSet::new());
+    for (section, edit) in request.edits {
+        let section = match (section, &edit) {
+            (Section::Queue(name), edit) if *edit != Edit::Create && !after.queues.contains_key(&name) => {
+                Section::Queue(old.config.queue_names.name(old.config.find_queue(Some(&name))?).into())
+            }
+            (section, _) => section,
+        };
+        named.extend(after.edit(&section, &edit)?.filter(|_| section == Section::Site));
+    }
+    let bytes = after.sections().flat_map(|(_, table)| table).map(|(key, text)| key.len() + text.len()).sum();
+    limits::check_size("the configuration", bytes, limits::CONFIG_BYTES)?;
+
+    let mut result = Reconfigured { differences: before.differences_to(&after), ..Reconfigured::default() };
+    for difference in &result.differences {
+        // Whoever may delete a queue may take root's programs with it.
+        let is_gone_whole = after.table(&difference.section).is_none();
+        match difference.key.as_deref().filter(|_| !is_gone_whole) {
+            Some(key) => {
+                caller.require(role_to_set(key), &format!("change {}", qyard_model::printable(key.as_bytes())))?
+            }
+            None => caller.require(Role::Manager, "create or delete a queue or a complex")?,
+        }
+    }
+    let is_shared = site.is_shared;
+    let mut result = blocking(move || (setup::check(&mut result, is_shared), result).1).await;
+    match Setup::new(old.record.with_document(after, &named), &site.home, Some(&old)).await {
+        Err(problems) => result.problems.extend(problems),
+        Ok(new) => {
+            let known = old.exaggerations();
+            result.warnings.extend(new.exaggerations().into_iter().filter(|warning| !known.contains(warning)));
+            let (setup, is_trial) = (Arc::new(new), request.dry_run || !result.problems.is_empty());
+            result.problems.extend(site.ask(|reply| Input::Configure { setup, is_trial, reply }).await?);
+        }
+    }
+    for difference in result.differences.iter().filter(|_| !request.dry_run && result.problems.is_empty()) {
+        tracing::info!(by = caller.actor.account.name, "configured: {difference}");
+    }
+    Ok(result)
+}
+
+pub(super) async fn queues(State(site): State<Arc<Site>>, caller: Caller) -> Answer<Json<Vec<QueueRow>>> {
+    let mut standings = site.ask(|reply| Input::Queues(caller.user(), caller.group, reply)).await?;
+    let setup = site.setup();
+    let (config, mut document) = (&setup.config, setup.record.document());
+    let rows = config.queues.iter().map(|(id, queue)| {
+        let (load, limits) = standings.remove(id).unwrap_or_default();
+        let settings = document.queues.remove(&queue.name).unwrap_or_default();
+        QueueRow {
+            name: queue.name.clone(),
+            aliases: settings.get("aliases").into_iter().flat_map(|list| items(list)).map(Into::into).collect(),
+            is_default: config.default_queue == Some(*id),
+            is_pipe: queue.pipe.is_some(),
+            open: !queue.is_closed,
+            paused: queue.is_paused,
+            priority: queue.priority,
+            allowed: queue.check_access(&caller.actor.account).is_ok(),
+            load,
+            settings,
+            limits,
+        }
+    });
+    let mut rows: Vec<_> = rows.collect();
+    rows.sort_by(|a, b| (b.priority, &a.name).cmp(&(a.priority, &b.name)));
+    Ok(Json(rows))
+}

@@ -1,0 +1,106 @@
+//! What the daemon has done as a user, outside any job: it takes a process of its own, which
+//! becomes that user first. So root opens no path that a user named, and a hung mount holds up
+//! nothing else.
+
+use std::ffi::OsStr;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use qyard_model::{Bytes, Environment};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Signal};
+use serde::{Deserialize, Serialize};
+
+use crate::accounts::Identity;
+use crate::{Doing, machine, output, wire};
+
+/// The first argument with which `qyard` runs an errand, which it reads from standard input.
+pub const ARGUMENT: &str = "__errand";
+
+const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
+#[derive(Serialize, Deserialize)]
+pub struct Errand {
+    /// `None` for the daemon's own.
+    pub identity: Option<Identity>,
+    pub task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    /// Prints one byte if the file can be read or is not there yet. Then prints the file from the
+    /// offset, as it grows, until standard input is closed.
+    Read { path: Bytes, offset: u64 },
+    /// Becomes a shell that runs the line, and leads a process group.
+    Run { line: Bytes, folder: Bytes, umask: u32, environment: Environment },
+}
+
+impl Errand {
+    /// With what is to be written to its standard input.
+    pub fn command(&self) -> (Command, Vec<u8>) {
+        let (mut command, mut input) = (Command::new("/proc/self/exe"), Vec::new());
+        command.arg0("qyard").arg(ARGUMENT).env_clear().stdin(Stdio::piped()).stderr(Stdio::piped());
+        wire::encode(self, &mut input);
+        (command, input)
+    }
+}
+
+/// Ends what is left of a `Task::Run`, which must not have been waited for.
+pub fn kill_group(leader: u32) {
+    let leader = i32::try_from(leader).ok().and_then(Pid::from_raw);
+    leader.into_iter().for_each(|leader| _ = rustix::process::kill_process_group(leader, Signal::KILL));
+}
+
+pub fn main() -> io::Result<()> {
+    crate::process::close_inherited()?;
+    rustix::process::setsid()?;
+    let (mut received, mut piece) = (Vec::new(), [0; 16 << 10]);
+    let Errand { identity, task } = loop {
+        match io::stdin().read(&mut piece)? {
+            0 => return Err(io::Error::other("only the daemon gives errands")),
+            count => received.extend(&piece[..count]),
+        }
+        if let Some(errand) = wire::decode(&mut received)?.pop() {
+            break errand;
+        }
+    };
+    identity.iter().try_for_each(|identity| identity.credentials().assume())?;
+    match task {
+        Task::Read { path, offset } => follow(&path, offset),
+        Task::Run { line, folder, umask, environment } => {
+            crate::process::default_all_signals();
+            rustix::process::umask(rustix::fs::Mode::from_raw_mode(umask));
+            std::env::set_current_dir(folder.as_path()).doing("enter", folder.as_path())?;
+            let variables = environment.entries().filter_map(|entry| {
+                let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
+                Some((OsStr::from_bytes(name), OsStr::from_bytes(&value[1..])))
+            });
+            let mut shell = Command::new(machine::default_shell());
+            Err(shell.arg("-c").arg(line.as_path()).envs(variables).stdin(Stdio::null()).exec())
+        }
+    }
+}
+
+fn follow(path: &Bytes, offset: u64) -> io::Result<()> {
+    let open =
+        || output::open(path.as_path())?.map(|mut file| file.seek(SeekFrom::Start(offset)).map(|_| file)).transpose();
+    let (mut file, mut out, input) = (open()?, io::stdout(), io::stdin());
+    out.write_all(b"+")?;
+    let mut pause = Timespec::default();
+    loop {
+        let is_last = poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&pause))? > 0;
+        file = file.map_or_else(open, |file| Ok(Some(file)))?;
+        if let Some(file) = &mut file {
+            // Up to its present end, even if the job writes faster than this is read.
+            let unread = file.metadata()?.len().saturating_sub(file.stream_position()?);
+            io::copy(&mut file.take(unread), &mut out)?;
+        }
+        out.flush()?;
+        if is_last {
+            return Ok(());
+        }
+        pause = LOOK_EVERY;
+    }
+}

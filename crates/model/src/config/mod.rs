@@ -1,0 +1,151 @@
+//! A site's configuration. It is stored, edited and shown as a [`Document`] of text, from which
+//! [`Config::read`] makes the typed form that everything else uses.
+
+mod document;
+mod keys;
+mod queue;
+mod read;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::Duration;
+
+pub use document::{Difference, Document, Edit, Problem, Section, Table};
+pub use keys::{Key, is_list, items, role_to_set};
+pub use queue::{Hooks, Pipe, Queue, Shell};
+pub use read::parse_gpu_list;
+
+use crate::{Account, Bytes, Measure, People, QueueId, Refusal, Role, printable};
+
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub default_queue: Option<QueueId>,
+    pub queues: BTreeMap<QueueId, Queue>,
+    /// Aliases too.
+    by_name: BTreeMap<String, QueueId>,
+    pub queue_names: QueueNames,
+    pub caps: Vec<Cap>,
+    pub managers: People,
+    pub operators: People,
+    pub host: Host,
+    pub mail: Mail,
+    /// How long finished jobs are kept.
+    pub keep: Duration,
+    /// Bytes of output, scripts and environments that the daemon keeps for one user.
+    pub keep_per_user: Option<u64>,
+}
+
+/// Of every queue that there has ever been, so that history can name a deleted one. The first has the id 1.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct QueueNames(Vec<String>);
+
+impl QueueNames {
+    pub fn name(&self, queue: QueueId) -> &str {
+        self.0.get((queue.0 as usize).wrapping_sub(1)).map_or("unknown", String::as_str)
+    }
+
+    pub fn id(&self, name: &str) -> Option<QueueId> {
+        self.0.iter().position(|known| known == name).map(|at| QueueId(at as u32 + 1))
+    }
+
+    fn id_or_new(&mut self, name: &str) -> QueueId {
+        self.id(name).unwrap_or_else(|| {
+            self.0.push(name.into());
+            QueueId(self.0.len() as u32)
+        })
+    }
+}
+
+/// What is absent is found out from the machine.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Host {
+    pub cpus: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    /// By index, each with a model if it is given one.
+    pub gpus: Option<Vec<(u32, Option<String>)>>,
+    pub resources: BTreeMap<String, u32>,
+    pub classes: BTreeSet<String>,
+    pub scratch: Bytes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Mail {
+    pub from: Option<String>,
+    /// Added to an address that has none.
+    pub domain: Option<String>,
+    pub sendmail: Option<Bytes>,
+    /// A URL. With it, sendmail is not used.
+    pub smtp: Option<String>,
+    pub user: Option<String>,
+    pub password_file: Option<Bytes>,
+}
+
+/// A limit on a sum over jobs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cap {
+    /// The host, a queue or a complex.
+    pub over: Section,
+    pub per: Per,
+    pub measure: Measure,
+    pub most: u64,
+}
+
+/// From the narrowest to the widest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
+pub enum Per {
+    #[strum(serialize = "per-user")]
+    User,
+    #[strum(serialize = "per-group")]
+    Group,
+    #[strum(serialize = "total")]
+    Total,
+}
+
+impl fmt::Display for Cap {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let whose = match self.per {
+            Per::User => "for each user",
+            Per::Group => "for each group",
+            Per::Total => "in all",
+        };
+        write!(f, "{} allows {} {whose}", self.over, self.measure.describe(self.most))
+    }
+}
+
+impl Config {
+    /// By name or alias, or else the default.
+    pub fn find_queue(&self, name: Option<&str>) -> Result<QueueId, Refusal> {
+        name.map_or(self.default_queue, |name| self.by_name.get(name).copied()).ok_or_else(|| {
+            let mut known: Vec<&str> = self.queues.values().take(21).map(|queue| queue.name.as_str()).collect();
+            known.get_mut(20).into_iter().for_each(|last| *last = "and more");
+            let known = match known[..] {
+                [] => "`qyard queue create NAME` makes one".into(),
+                [only] => format!("the only one is {only}"),
+                _ => format!("the queues are {}", known.join(", ")),
+            };
+            Refusal::not_found(match name {
+                Some(name) => format!("there is no queue \"{}\"; {known}", printable(name.as_bytes())),
+                None => format!("there is no default queue, so name one with --queue; {known}"),
+            })
+        })
+    }
+
+    /// For a user who is over `keep_per_user`.
+    pub fn no_more_kept(&self) -> String {
+        let most = crate::units::format_size(self.keep_per_user.unwrap_or(0));
+        format!("the daemon keeps no more than {most} of output and scripts; `qyard prune` makes room, and -o saves it")
+    }
+
+    pub fn has_access_lists(&self) -> bool {
+        self.queues.values().any(Queue::has_access_list)
+    }
+
+    /// Of anyone but the daemon's owner.
+    pub fn role(&self, account: &Account) -> Role {
+        match (self.managers.include(account), self.operators.include(account)) {
+            (true, _) => Role::Manager,
+            (_, true) => Role::Operator,
+            _ => Role::User,
+        }
+    }
+}

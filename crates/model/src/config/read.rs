@@ -1,0 +1,338 @@
+//! From a document to a configuration, with every problem that it has.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::keys::items;
+use super::{Cap, Config, Document, Key, Per, Pipe, Problem, Queue, QueueNames, Section, Shell, Table};
+use crate::units::{parse_duration, parse_size};
+use crate::{
+    Bytes, DEFAULT_QUEUE, Measure, People, QueueId, Refusal, WHOLE_GPU, check_address, check_label, limits, printable,
+};
+
+const DEFAULT_KEEP: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Unlike `/tmp`, it is on disk on most systems.
+const DEFAULT_SCRATCH: &str = "/var/tmp";
+/// So that one user of a shared daemon fills neither its memory nor its disk.
+const SHARED_DEFAULTS: [(&str, &str); 2] = [("per-user.jobs", "1000000"), ("keep-per-user", "5G")];
+
+type Result<T = ()> = std::result::Result<T, Refusal>;
+
+impl Config {
+    /// Queues keep the ids that they have in `queue_names`.
+    pub fn read(
+        document: &Document,
+        mut queue_names: QueueNames,
+        is_shared: bool,
+    ) -> std::result::Result<Self, Vec<Problem>> {
+        if document.queues.len() + document.complexes.len() > limits::QUEUES {
+            let message = format!("queues and complexes are over the limit of {}", limits::QUEUES);
+            return Err(vec![Problem::new(&Section::Site, None, message)]);
+        }
+        // The jobs of the first stores are all in the queue with the first id.
+        queue_names.id_or_new(DEFAULT_QUEUE);
+        let by_name = document.queues.keys().map(|name| (name.clone(), queue_names.id_or_new(name))).collect();
+        let mut reader = Reader { config: Self { by_name, queue_names, ..Self::default() }, problems: Vec::new() };
+        reader.names(document);
+        document.queues.iter().for_each(|(name, table)| reader.queue(name, table));
+        document.complexes.iter().for_each(|(name, table)| reader.complex(name, table));
+        let defaults = SHARED_DEFAULTS.iter().filter(|_| is_shared).map(|(key, text)| ((*key).into(), (*text).into()));
+        reader.site(&defaults.chain(document.site.clone()).collect());
+        reader.find_loops();
+
+        let Reader { mut config, problems } = reader;
+        config.queues.values_mut().for_each(|queue| queue.caps.sort_by_key(|cap| config.caps[*cap as usize].per));
+        if problems.is_empty() { Ok(config) } else { Err(problems) }
+    }
+}
+
+struct Reader {
+    config: Config,
+    problems: Vec<Problem>,
+}
+
+impl Reader {
+    fn report(&mut self, section: &Section, key: Option<&str>, result: Result) {
+        self.problems.extend(result.err().map(|refusal| Problem::new(section, key, refusal)));
+    }
+
+    /// Gives the caps among the keys, and has `other` read the rest or say `false` of an unknown one.
+    fn table(
+        &mut self,
+        section: &Section,
+        table: &Table,
+        mut other: impl FnMut(&mut Config, &str, &str) -> Result<bool>,
+    ) -> Vec<u32> {
+        let first_cap = self.config.caps.len() as u32;
+        for (key, text) in table {
+            let cap = key.split_once('.').and_then(|(per, rest)| Some((per.parse::<Per>().ok()?, rest.parse().ok()?)));
+            let result = match cap.filter(|(_, measure)| Measure::adds_up(measure)) {
+                _ if text.len() > limits::SETTING_BYTES || text.contains(char::is_control) => {
+                    Err(Refusal::invalid("the value is too long, or has a control character"))
+                }
+                Some((per, measure)) => optional(text, |text| measure.parse(text)).map(|most| {
+                    self.config.caps.extend(most.map(|most| Cap { over: section.clone(), per, measure, most }));
+                }),
+                None => other(&mut self.config, key, text).and_then(|is_known| {
+                    let hint = || Key::nearest(section, key).map(|near| format!("; did you mean {near}?"));
+                    let unknown = || format!("there is no such setting{}", hint().unwrap_or_default());
+                    is_known.then_some(()).ok_or_else(|| Refusal::invalid(unknown()))
+                }),
+            };
+            self.report(section, Some(key), result);
+        }
+        (first_cap..self.config.caps.len() as u32).collect()
+    }
+
+    /// First of all, so that anything may refer to a queue by any of its names.
+    fn names(&mut self, document: &Document) {
+        for (section, table) in document.sections() {
+            let (Section::Queue(name) | Section::Complex(name)) = &section else { continue };
+            self.report(&section, None, check_name(name));
+            let aliases = table.get("aliases").filter(|_| matches!(section, Section::Queue(_)));
+            for alias in aliases.into_iter().flat_map(|list| items(list)) {
+                let id = self.config.by_name[name];
+                let is_taken = *self.config.by_name.entry(alias.into()).or_insert(id) != id;
+                let taken = || Refusal::invalid(format!("{alias} is a name of another queue"));
+                self.report(
+                    &section,
+                    Some("aliases"),
+                    check_name(alias).and_then(|()| (!is_taken).then_some(()).ok_or_else(taken)),
+                );
+            }
+        }
+    }
+
+    fn queue(&mut self, name: &str, table: &Table) {
+        let section = Section::Queue(name.into());
+        let pipe = table.contains_key("destinations").then(Pipe::default);
+        let mut queue = Queue { name: name.into(), pipe, ..Queue::default() };
+        queue.caps = self.table(&section, table, |config, key, text| queue.set(config, key, text));
+        for cap in queue.caps.iter().filter(|_| queue.pipe.is_some()) {
+            let Cap { per, measure, .. } = &self.config.caps[*cap as usize];
+            if *measure != Measure::Jobs {
+                self.problems.push(Problem::new(&section, Some(&format!("{per}.{measure}")), RUNS_NOTHING));
+            }
+        }
+        for (measure, &amount) in &queue.default {
+            if let Some(&most) = queue.max.get(measure).filter(|most| amount > **most) {
+                let message = format!("it is above the maximum of {}", measure.describe(most));
+                self.problems.push(Problem::new(&section, Some(&format!("default.{measure}")), message));
+            }
+        }
+        self.config.queues.insert(self.config.by_name[name], queue);
+    }
+
+    fn complex(&mut self, name: &str, table: &Table) {
+        let mut members = BTreeSet::new();
+        let caps = self.table(&Section::Complex(name.into()), table, |config, key, text| {
+            if key == "queues" {
+                members.extend(queues(config, text)?);
+            }
+            Ok(key == "queues")
+        });
+        for member in members {
+            self.config.queues.entry(member).and_modify(|queue| queue.caps.extend(&caps));
+        }
+    }
+
+    fn site(&mut self, table: &Table) {
+        self.config.default_queue = self.config.by_name.get(DEFAULT_QUEUE).copied();
+        self.config.keep = DEFAULT_KEEP;
+        self.config.host.scratch = DEFAULT_SCRATCH.into();
+        let caps = self.table(&Section::Site, table, Config::set);
+        self.config.queues.values_mut().for_each(|queue| queue.caps.extend(&caps));
+        let mail = &self.config.mail;
+        let unused = match (&mail.smtp, &mail.user, &mail.password_file) {
+            (Some(_), ..) if mail.sendmail.is_some() => {
+                Some(("mail.sendmail", "mail.smtp is set, and takes its place"))
+            }
+            (_, Some(_), None) | (None, Some(_), _) => Some(("mail.user", "it needs mail.smtp and mail.password-file")),
+            (_, None, Some(_)) => Some(("mail.password-file", "it needs mail.user")),
+            _ => None,
+        };
+        self.problems.extend(unused.map(|(key, message)| Problem::new(&Section::Site, Some(key), message)));
+    }
+
+    /// Peels off, round by round, the pipes that lead only to what is gone. Those left go on too far.
+    fn find_loops(&mut self) {
+        let pipes = self.config.queues.iter().filter_map(|(id, queue)| Some((*id, &queue.pipe.as_ref()?.destinations)));
+        let mut left: BTreeMap<_, _> = pipes.collect();
+        for _ in 0..limits::PIPE_DEPTH {
+            let before: BTreeSet<_> = left.keys().copied().collect();
+            left.retain(|_, destinations| destinations.iter().any(|next| before.contains(next)));
+        }
+        let message = format!("they lead round in a loop, or through more than {} pipes", limits::PIPE_DEPTH);
+        for id in left.keys() {
+            let section = Section::Queue(self.config.queues[id].name.clone());
+            self.problems.push(Problem::new(&section, Some("destinations"), &message));
+        }
+    }
+}
+
+const RUNS_NOTHING: &str = "a pipe runs no jobs, so set this on its destinations";
+
+impl Config {
+    fn set(&mut self, key: &str, text: &str) -> Result<bool> {
+        match key {
+            "default-queue" => self.default_queue = optional(text, |name| self.find_queue(Some(name)))?,
+            "managers" => self.managers = people(text)?,
+            "operators" => self.operators = people(text)?,
+            "keep" => self.keep = parse_duration(text)?,
+            "keep-per-user" => self.keep_per_user = optional(text, at_least_a_mebibyte)?,
+            "host.cpus" => self.host.cpus = Some(Measure::Cpus.parse(text)? as u32),
+            "host.memory" => self.host.memory_bytes = Some(parse_size(text)?),
+            "host.gpus" => self.host.gpus = Some(parse_gpu_list(text)?),
+            "host.classes" => self.host.classes = items(text).map(check_label).collect::<Result<_>>()?,
+            "host.scratch" => self.host.scratch = path(text)?,
+            "mail.from" => self.mail.from = Some(check_address(text)?),
+            "mail.domain" => self.mail.domain = check_address(&format!("name@{text}")).map(|_| Some(text.into()))?,
+            "mail.sendmail" => self.mail.sendmail = Some(path(text)?),
+            "mail.smtp" if text.contains('@') => {
+                return Err(Refusal::invalid("all users can read this, so log in by mail.user and mail.password-file"));
+            }
+            "mail.smtp" => self.mail.smtp = Some(text.into()),
+            "mail.user" => self.mail.user = Some(text.into()),
+            "mail.password-file" => self.mail.password_file = Some(path(text)?),
+            _ => {
+                let Some(name) = key.strip_prefix("host.resource.") else { return Ok(false) };
+                self.host.resources.insert(check_label(name)?, Measure::Resource(name.into()).parse(text)? as u32);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Queue {
+    fn set(&mut self, config: &Config, key: &str, text: &str) -> Result<bool> {
+        match key {
+            // The first is only shown, and the second has been read.
+            "description" | "aliases" => {}
+            "open" => self.is_closed = !flag(text)?,
+            "paused" => self.is_paused = flag(text)?,
+            "allow" => self.allow = Some(people(text)?),
+            "deny" => self.deny = people(text)?,
+            "pipe-only" => self.is_pipe_only = flag(text)?,
+            "priority" => self.priority = text.parse().map_err(|_| Refusal::invalid("it takes a whole number"))?,
+            "pin" => self.runner()?.pin = flag(text)?,
+            "nice" => {
+                let nice = text.parse().ok().filter(|nice| (-20..=19).contains(nice));
+                self.runner()?.nice = Some(nice.ok_or_else(|| Refusal::invalid("a nice value lies from -20 to 19"))?);
+            }
+            "shell" => self.runner()?.shell = shell(text)?,
+            "prologue" => self.runner()?.hooks.prologue = Some(path(text)?),
+            "epilogue" => self.runner()?.hooks.epilogue = Some(path(text)?),
+            "hook-time" => self.runner()?.hooks.time_limit = period(text)?,
+            "destinations" if text.is_empty() => return Err(Refusal::invalid("a pipe needs at least one")),
+            "destinations" => self.piping()?.destinations = queues(config, text)?,
+            "check" => self.piping()?.checks_at_entry = flag(text)?,
+            "stay-wait" => self.piping()?.keeps_until_start_time = flag(text)?,
+            "retry-every" => self.piping()?.retry_every = period(text)?,
+            "lifetime" => self.piping()?.lifetime = parse_duration(text)?,
+            _ => {
+                let (kind, measure) = key.split_once('.').unwrap_or_default();
+                let (amounts, measure) = match (kind, measure.parse::<Measure>()) {
+                    ("max", Ok(measure)) if measure.is_of_one_job() => (&mut self.max, measure),
+                    ("default", Ok(measure)) if measure.is_of_one_job() && measure != Measure::Tasks => {
+                        (&mut self.runner()?.default, measure)
+                    }
+                    _ => return Ok(false),
+                };
+                amounts.extend(optional(text, |text| amount(&measure, text))?.map(|amount| (measure, amount)));
+            }
+        }
+        Ok(true)
+    }
+
+    fn runner(&mut self) -> Result<&mut Self> {
+        if self.pipe.is_none() { Ok(self) } else { Err(Refusal::invalid(RUNS_NOTHING)) }
+    }
+
+    fn piping(&mut self) -> Result<&mut Pipe> {
+        self.pipe.as_mut().ok_or_else(|| Refusal::invalid("it is only for a pipe, which is a queue with destinations"))
+    }
+}
+
+/// An amount that one job can have.
+fn amount(measure: &Measure, text: &str) -> Result<u64> {
+    match (measure, measure.parse(text)?) {
+        (Measure::Memory, _) => at_least_a_mebibyte(text),
+        (Measure::Cpus | Measure::Time | Measure::Tasks, 0) => Err(Refusal::invalid("nothing can run with 0 of it")),
+        (Measure::Gpus, amount) if amount > WHOLE_GPU.into() && amount % u64::from(WHOLE_GPU) != 0 => {
+            Err(Refusal::invalid("GPUs are a whole number, or a share of one"))
+        }
+        (_, amount) => Ok(amount),
+    }
+}
+
+fn at_least_a_mebibyte(text: &str) -> Result<u64> {
+    Some(parse_size(text)?).filter(|bytes| *bytes >= 1 << 20).ok_or_else(|| Refusal::invalid("it is at least 1 MiB"))
+}
+
+fn optional<T>(text: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+    let is_none = ["none", "unlimited"].iter().any(|word| text.eq_ignore_ascii_case(word));
+    (!is_none).then(|| parse(text)).transpose()
+}
+
+fn flag(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
+        _ => Err(Refusal::invalid("it is true or false")),
+    }
+}
+
+fn period(text: &str) -> Result<Duration> {
+    let period = Some(parse_duration(text)?).filter(|period| *period >= Duration::from_millis(100));
+    period.ok_or_else(|| Refusal::invalid("it is at least 100ms"))
+}
+
+fn path(text: &str) -> Result<Bytes> {
+    text.starts_with('/').then(|| text.into()).ok_or_else(|| Refusal::invalid("it takes a path that starts with /"))
+}
+
+fn shell(text: &str) -> Result<Shell> {
+    match text.to_ascii_lowercase().as_str() {
+        "free" => Ok(Shell::Free),
+        "login" => Ok(Shell::Login),
+        _ => path(text).map(Shell::Fixed).map_err(|_| Refusal::invalid("it is free, login, or the path of a shell")),
+    }
+}
+
+fn people(text: &str) -> Result<People> {
+    let mut people = People::default();
+    for item in items(text) {
+        match item.strip_prefix('@') {
+            Some("") => return Err(Refusal::invalid("a group looks like @name")),
+            Some(group) => people.groups.insert(group.into()),
+            None => people.users.insert(item.into()),
+        };
+    }
+    Ok(people)
+}
+
+fn queues(config: &Config, text: &str) -> Result<Vec<QueueId>> {
+    let missing = |name: &str| Refusal::not_found(format!("there is no queue {}", printable(name.as_bytes())));
+    items(text).map(|name| config.by_name.get(name).copied().ok_or_else(|| missing(name))).collect()
+}
+
+/// It must not read as an id, an option or the word for no queue.
+fn check_name(name: &str) -> Result {
+    check_label(name)?;
+    let is_sound = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.parse::<crate::Target>().is_err()
+        && optional(name, |_| Ok(())) != Ok(None);
+    is_sound.then_some(()).ok_or_else(|| Refusal::invalid(format!("{name} could be taken for an id or an option")))
+}
+
+/// Reads `0,1`, `0:a100,1:t4` or `none`.
+pub fn parse_gpu_list(text: &str) -> Result<Vec<(u32, Option<String>)>> {
+    let (mut list, mut seen) = (Vec::new(), BTreeSet::new());
+    for item in items(text).filter(|_| !text.eq_ignore_ascii_case("none")) {
+        let (index, model) = item.split_once(':').map_or((item, None), |(index, model)| (index, Some(model)));
+        let index = index.parse().ok().filter(|index| seen.insert(*index));
+        let misspelled = || Refusal::invalid("list each GPU's index once, as in 0,1 or 0:a100,1:t4, or write none");
+        list.push((index.ok_or_else(misspelled)?, model.map(check_label).transpose()?));
+    }
+    Ok(list)
+}

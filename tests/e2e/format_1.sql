@@ -1,0 +1,21 @@
+-- A store as qyard 0.1.0 left it: one finished job, and three that wait.
+INSERT INTO "blobs" VALUES(1,0,X'2F950EFC99892705D86FF42469B026765EC7E4D6B0ED58B9A4B8B75F8260C74D',X'4752454554494E473D68656C6C6F00504154483D2F7573722F62696E3A2F62696E0051594152445F484F4D453D2F746D702F76312F7300');
+INSERT INTO "blobs" VALUES(2,0,X'9376CBB5D6B676CF28801B8CF450A0B9489DD8C4C84281C472FFDACD6DB7F877',X'6563686F2066726F6D2061207363726970740A');
+INSERT INTO "bookings" VALUES(1,'{"demand":{"cpus":1,"extras":null},"gpus":[],"cores":[]}');
+INSERT INTO "dependencies" VALUES(3,2,-1,'succeeded',0);
+INSERT INTO "endings" VALUES(1,0,1,0,0,'succeeded',0,NULL,NULL,'shepherd',1799063549448304,1799063549450464,1989,961,7127040,5,0,NULL,NULL);
+INSERT INTO "events" VALUES(2,1,1799063549470224,'held',NULL,NULL);
+INSERT INTO "events" VALUES(4,1,1799063549489486,'held',NULL,NULL);
+INSERT INTO "jobs" VALUES(1,0,-283428291475554840,1799063549441811,1,0,1,NULL,NULL,NULL,0,NULL,'succeeded',NULL,0,0,0,0,0,1,0,0,1799063549448304,1799063549450464,0,NULL,NULL,0,X'6563686F','echo done');
+INSERT INTO "jobs" VALUES(2,0,1752382653321491912,1799063549470224,1,0,1,'{"memory_bytes":104857600,"gpu_thousandths":0,"gpu_model":null,"resources":{"licence":1},"classes":[],"pin":false}',3600000000,NULL,0,NULL,'held',NULL,0,1,0,0,0,0,0,0,NULL,NULL,NULL,NULL,NULL,0,X'6563686F','echo $GREETING $QYARD_MEMORY $QYARD_QUEUE $(ulimit -n)');
+INSERT INTO "jobs" VALUES(3,0,-3512731051550409644,1799063549480233,1,0,1,NULL,NULL,NULL,0,NULL,'waiting','dependency',0,0,2,0,0,0,0,0,NULL,NULL,NULL,NULL,NULL,1,X'6563686F','echo $QYARD_LINE');
+INSERT INTO "jobs" VALUES(4,0,3574450243970501189,1799063549489486,1,0,1,NULL,NULL,NULL,0,NULL,'held',NULL,0,1,0,0,0,0,0,0,NULL,NULL,NULL,NULL,NULL,0,X'737464696E','echo from a script');
+INSERT INTO "lines" VALUES(3,1,0,X'610A620A');
+INSERT INTO "meta" VALUES('serve_options','{"name":"old","cpus":3,"memory_bytes":null,"gpus":null,"resources":{"licence":2},"classes":[],"scratch":null,"keep":{"secs":3153600000,"nanos":0}}');
+INSERT INTO "spans" VALUES(2,0,0,1,0,'held',NULL,NULL);
+INSERT INTO "spans" VALUES(3,1,0,1,0,'queued',NULL,NULL);
+INSERT INTO "spans" VALUES(4,0,0,1,0,'held',NULL,NULL);
+INSERT INTO "specs" VALUES(1,'0:6643d1fcaeec9903541e037e6e089','{"command":["echo","done"],"script_at":null,"folder":"/","umask":18,"name":"echo","input":null,"output":null,"error":null,"array":null,"has_lines":false,"limits":{},"warning":null,"scratch":false}',1,NULL);
+INSERT INTO "specs" VALUES(2,'0:6643d1fcb61ee2e164a4275541ac2','{"command":["/bin/bash","-c","echo $GREETING $QYARD_MEMORY $QYARD_QUEUE $(ulimit -n)"],"script_at":null,"folder":"/","umask":18,"name":"echo","input":null,"output":null,"error":null,"array":null,"has_lines":false,"limits":{"open-files":99},"warning":null,"scratch":false}',1,NULL);
+INSERT INTO "specs" VALUES(3,'0:6643d1fcb8978bd7085331d21ddcf','{"command":["/bin/bash","-c","echo $QYARD_LINE"],"script_at":null,"folder":"/","umask":18,"name":"echo","input":null,"output":null,"error":null,"array":"1-2","has_lines":true,"limits":{},"warning":null,"scratch":false}',1,NULL);
+INSERT INTO "specs" VALUES(4,'0:6643d1fcbadd5d2b1e3e31374a399','{"command":["/bin/bash"],"script_at":1,"folder":"/","umask":18,"name":"stdin","input":null,"output":null,"error":null,"array":null,"has_lines":false,"limits":{},"warning":null,"scratch":false}',1,2);
