@@ -133,7 +133,11 @@ fn carry_out(control: Control, json: bool) -> Result<ExitStatus> {
         let lingering = if is_lingering { "; what still runs is killed within 5 seconds" } else { "" };
         terminal::say(format_args!("{verb} {tasks}{}{revived}{lingering}", name(&result.changed)));
     } else if result.refused.is_empty() {
-        terminal::say(format_args!("no job was {verb}: none that is selected is in a state for it"));
+        let whose = match session.home().is_shared() && control.jobs.user.is_none() {
+            true => "; without --user, filters and ranges select only your own jobs",
+            false => "",
+        };
+        terminal::say(format_args!("no job was {verb}: none that is selected is in a state for it{whose}"));
     }
     Ok(super::exit_for(&result.refused))
 }

@@ -79,6 +79,7 @@ fn describe(job: &JobDetail) -> String {
     optional!("output", job.output);
     optional!("error", job.error);
     field("user", Some(&row.user));
+    optional!("group", job.group);
     field("queue", Some(&row.queue));
     optional!("host", row.host);
     field("priority", Some(&row.priority));

@@ -113,3 +113,12 @@ fn a_job_behind_thousands_of_blocked_ones_still_starts() {
     assert_eq!(yard.json("qyard why 2101 --json")["position"], 2100);
     yard.ok("qyard cancel 10-2090; touch gate; qyard wait 2-9 2091-2101");
 }
+
+#[test]
+fn nothing_is_kept_idle_for_the_end_of_a_suspended_job() {
+    let yard = Yard::with_cpus(4);
+    yard.ok(&format!("qyard submit {GATED}; qyard submit --cpus 4 true"));
+    yard.reaches("1", "running");
+    yard.ok("qyard suspend 1; timeout 50 qyard run true");
+    assert!(yard.ok("qyard why 2").contains("suspended by job 1"));
+}

@@ -65,7 +65,7 @@ fn every_mistake_is_told_with_its_line_and_nothing_changes() {
         (6, "-20 to 19"),
         (7, "not a program"),
         (8, "takes text"),
-        (11, "no queue b"),
+        (11, "it names b"),
         (12, "a name has"),
     ];
     for (line, words) in expected {
@@ -93,13 +93,27 @@ fn options_of_serve_lie_over_the_configuration_until_the_next_serve() {
     yard.ok("qyard daemon stop");
     yard.serve("qyard serve");
     assert_eq!(yard.ok("qyard config export"), "host.cpus = 5\n\n[queues.batch]\n\n[queues.other]");
+    yard.ok("qyard daemon stop");
+    yard.serve("qyard serve --cpus 7");
+    yard.ok("qyard config export | qyard config apply -; qyard daemon stop");
+    yard.serve("qyard serve");
+    assert_eq!(cpus(), 7);
 }
 
 #[test]
 fn a_damaged_configuration_starts_nothing_until_it_is_given_again() {
     let yard = Yard::new();
-    yard.ok("qyard queue pause batch; qyard submit true; qyard daemon stop");
+    yard.ok("qyard queue create z paused=true; qyard submit -q z printenv QYARD_QUEUE; qyard daemon stop");
     yard.edit_store("UPDATE meta SET value = '{' WHERE key = 'config'");
     assert_eq!(yard.blocker("1"), "queue");
-    yard.ok("qyard queue create batch; qyard wait 1");
+    assert_eq!(yard.ok("(qyard queue create a; qyard queue create z) >/dev/null; qyard logs 1 -f"), "z");
+}
+
+#[test]
+fn what_is_allowed_but_likely_a_slip_gets_a_warning() {
+    let yard = Yard::new();
+    yard.says("qyard config set per-user.resource.matlb=1", 0, "no host.resource.matlb");
+    yard.says("qyard queue create a default.gpus=500", 0, "more than this host has");
+    yard.says("qyard queue delete batch", 0, "no default-queue");
+    yard.says("qyard config set max.time=1d", 1, "a setting of a queue");
 }

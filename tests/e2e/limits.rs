@@ -136,3 +136,24 @@ fn the_rest_of_a_script_does_not_run_after_a_step_was_killed_for_memory() {
     yard.says(&format!("qyard run --memory 100M -c '{step}; sleep 0.5; touch published'"), 137, "100 MiB of memory");
     assert!(!yard.path("published").exists());
 }
+
+#[test]
+fn a_job_that_is_continued_behind_the_daemons_back_still_meets_its_time_limit() {
+    let yard = Yard::new();
+    yard.ok("qyard submit --time 3s -c 'echo $$ > pid; exec sleep 1000'");
+    let pid = yard.pid_in("pid");
+    yard.ok("qyard suspend 1");
+    until("it is ended", || {
+        yard.run(&format!("kill -CONT {pid}"));
+        yard.standing("1") == "failed time_limit"
+    });
+}
+
+#[test]
+fn a_scratch_folder_of_any_depth_is_removed() {
+    let yard = Yard::new();
+    let nest = "for n in {1..30}; do mkdir -p $LONG; cd -P $LONG; done; chmod 0 .";
+    let folder = yard
+        .ok(&format!("LONG=$(printf 'd/%.0s' {{1..700}}) qyard run --scratch -c 'echo $TMPDIR; cd $TMPDIR; {nest}'"));
+    assert!(folder.contains("qyard-1-") && !std::path::Path::new(&folder).exists());
+}

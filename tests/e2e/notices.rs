@@ -49,7 +49,7 @@ fn mail_comes_at_the_events_asked_for_and_once_for_an_array() {
     yard.ok("qyard run --mail-on fail true; qyard run true");
     yard.run("qyard run --name sweep --mail-on start,end --mail-to me@example.org --array 1-50 -c 'test $QYARD_TASK_ID != 7'");
     next_has(&mail, &["RCPT TO:<me@example.org>", "Subject: qyard job 3 (sweep) started"]);
-    next_has(&mail, &["Subject: qyard job 3 (sweep) failed", "49 succeeded, 1 failed"]);
+    next_has(&mail, &["Subject: qyard job 3 (sweep) failed", "49 succeeded, 1 failed", "failed first 3_7"]);
     yard.run("qyard run --mail-on fail --time 100ms sleep 1000");
     next_has(&mail, &["@example.org>", "job 4 (sleep) failed", "ran past its time limit"]);
     yard.says("qyard submit --mail-to 'a@b, c@d' true", 2, "name@example.org");
@@ -65,7 +65,7 @@ fn mail_is_tried_again_even_by_the_next_daemon_unless_it_is_refused_for_good() {
     yard.ok("qyard run --mail true");
     until("the refusal is noted", || yard.ok("qyard show 1").contains("no such mailbox"));
     yard.ok("qyard run --mail true");
-    until("the first try has failed", || yard.read("state/log/daemon.log").contains("later"));
+    until("the first try has failed", || yard.ok("qyard show 2").contains("later"));
     kill(yard.daemon_pid());
     yard.ok("qyard list");
     next_has(&mail, &["job 2"]);

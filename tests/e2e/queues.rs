@@ -103,6 +103,9 @@ fn a_moved_job_keeps_what_it_asked_for_and_gets_the_rest_anew() {
     yard.reaches("3", "running");
     yard.says("qyard move 2 short", 1, "allows 1h");
     yard.says("qyard move 3 short", 1, "it has started");
+    yard.ok(&format!("qyard submit --array 1-2%1 {GATED}"));
+    yard.reaches("4", "running");
+    yard.says("qyard move 4 short", 1, "`qyard hold 4`");
     yard.ok("qyard move 1 short; qyard move --queue long batch; qyard wait 1 2");
     let terms = |id| ["queue", "cpus", "time_limit_seconds"].map(|key| yard.show(id)[key].to_string()).join(" ");
     assert_eq!([terms("1"), terms("2")], ["\"short\" 1 3600.0", "\"batch\" 2 10800.0"]);
@@ -159,15 +162,20 @@ fn prologue_and_epilogue_run_around_each_task() {
 #[test]
 fn a_job_does_not_run_unless_its_prologue_succeeds() {
     let yard = with_hooks("[ $QYARD_JOB_ID = 1 ] && exit 4; echo $$ > pid; exec sleep 1000");
-    yard.says("qyard run touch ran", 4, "prologue failed");
+    yard.says("qyard run touch ran", 1, "prologue failed");
     yard.ok("qyard submit touch ran");
     yard.pid_in("pid");
     yard.ok("qyard cancel 2; qyard queue set batch hook-time=1s");
-    yard.says("qyard run touch ran", 1, "took too long");
+    yard.says("qyard run touch ran", 1, "prologue failed");
     assert_eq!(
         yard.read("log"),
-        "before 1\nafter failed prologue_failed 4\nbefore 2\nafter cancelled cancelled\nbefore 3\nafter failed prologue_failed"
+        "before 1\nafter failed prologue_failed\nbefore 2\nafter cancelled cancelled\nbefore 3\nafter failed prologue_failed"
     );
-    yard.says("rm before; qyard run touch ran", 1, "cannot run its queue's prologue");
+    yard.says("rm before; qyard run touch ran", 1, "prologue failed");
+    let log = yard.read("state/log/daemon.log");
+    assert!(
+        ["exit code 4", "time_limit", "No such file"].iter().all(|cause| log.contains(&format!("failed: {cause}"))),
+        "{log}"
+    );
     assert!(!yard.path("ran").exists());
 }

@@ -84,3 +84,14 @@ fn what_is_kept_for_a_user_has_a_limit() {
     until("the job is barred", || yard.blocker("1") == "user");
     yard.ok("qyard prune 2; qyard wait 1; qyard run -o big head -c 2M /dev/zero; qyard run true");
 }
+
+#[test]
+fn a_job_under_two_caps_is_not_starved_by_those_under_one() {
+    let yard = Yard::with_cpus(4);
+    yard.ok("for name in a b both; do qyard queue create $name; done");
+    yard.ok("for name in a b; do qyard complex create $name queues=$name,both total.running=1; done");
+    yard.ok(&format!("qyard submit -q a {GATED}; qyard submit -q b {GATED}; qyard submit -q both true"));
+    yard.ok(&format!("qyard submit -q a {GATED}; qyard submit -q b {GATED}; qyard cancel 1; qyard run true"));
+    assert_eq!(yard.blocker("4"), "reservation");
+    yard.ok("qyard cancel 2; timeout 50 qyard wait 3; touch gate; qyard wait 4 5");
+}

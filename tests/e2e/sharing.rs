@@ -88,7 +88,10 @@ fn limits_for_each_user_and_group_hold_up_nobody_else() {
     assert!(yard.ok("as bob qyard why 3").contains("2 running jobs for each user"));
     assert!(yard.ok("as bob qyard why 5").contains("3 CPUs for each group"));
     yard.says("as alice qyard submit true", 1, "3 unfinished jobs for each user");
-    assert!(yard.ok("as bob qyard queue show").contains("allows 2 running jobs for each user, with 1 running job now"));
+    assert!(
+        yard.ok("as bob qyard queue show")
+            .contains("allows 2 running jobs for each user, with 1 running job now for you")
+    );
     let rows = |command: &str| yard.json(&format!("as bob qyard {command} --json")).as_array().unwrap().len();
     assert_eq!(["list", "list --all", "list --user carol", "list --state running"].map(rows), [5, 2, 1, 3]);
     yard.ok("touch gate; qyard wait --user '*'");

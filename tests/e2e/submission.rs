@@ -186,3 +186,19 @@ fn a_submission_costs_the_same_however_long_the_queue_is() {
     let (first, _, later) = (cost_of(200), cost_of(2000), cost_of(200));
     assert!(later < first * 3 / 2, "{first} bytes, and then {later}");
 }
+
+#[test]
+fn a_request_that_would_multiply_is_refused() {
+    let yard = Yard::with_cpus(0);
+    let socket = std::os::unix::net::UnixStream::connect(yard.home.join("run/daemon.sock")).unwrap();
+    let mut client = qyard_client::Client::new(socket);
+    let mut submit = |command: Vec<&str>, after: Vec<serde_json::Value>| {
+        let request = serde_json::json!({ "command": command, "options": { "folder": "/", "after": after } });
+        client.submit(&serde_json::from_value(request).unwrap()).map_err(|error| error.to_string())
+    };
+    let range = |ids: &str| serde_json::json!({ "id": ids, "condition": "ended" });
+    (0..40).for_each(|_| _ = submit(vec!["true"], Vec::new()).unwrap());
+    assert!(submit(vec!["true"], vec![range("1-40"); 3000]).unwrap_err().contains("dependencies are over the limit"));
+    assert!(submit(vec![""; 2_000_001], Vec::new()).unwrap_err().contains("values in the request are over the limit"));
+    yard.says("qyard modify 2-40 $(printf -- '--after 1-40 %.0s' {1..2400})", 1, "so many jobs at once");
+}

@@ -93,11 +93,14 @@ fn only_operators_steer_other_users_jobs() {
     yard.ok("as otto qyard hold --user alice; as otto qyard move 1 other; as otto qyard modify 1 -p 5");
     yard.says("as alice qyard release 1", 1, "an operator has stopped");
     assert!(yard.ok("as alice qyard show 1").contains("held: by otto"));
+    yard.ok("as alice qyard cancel 1; as alice qyard retry 1");
+    assert_eq!(yard.standing("1"), "held");
+    yard.says("as alice qyard release 1", 1, "an operator has stopped");
     yard.says("as otto qyard modify 1 --time 2h", 1, "allows 1h");
     yard.ok(
-        "as mary qyard modify 1 --time 2h; as otto qyard release 1; as alice qyard hold 1; as alice qyard release 1",
+        "as mary qyard modify 1 --time 2h; as mary qyard move 1 batch; as mary qyard move 1 other; as otto qyard release 1; as alice qyard hold 1; as alice qyard release 1",
     );
-    for option in ["--env LD_PRELOAD=/x", "-o .profile", "--chdir /", "--name x", "--on-end id"] {
+    for option in ["--env LD_PRELOAD=/x", "-o .profile", "--chdir /", "--name x", "--on-end id", "--mail-on none"] {
         yard.says(&format!("as mary qyard modify 1 {option}"), 1, "another user's");
     }
     yard.says("as otto qyard prune 2", 1, "another user's");
@@ -161,4 +164,17 @@ fn one_users_connections_leave_room_for_the_rest() {
     yard.ok("as alice qyard run true");
     drop(hoard);
     until("he is served again", || yard.run("as bob qyard list").status.success());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn output_of_an_absurd_size_harms_only_its_owner() {
+    // tmpfs takes sparse files of any size.
+    let yard =
+        crate::lab::lab_after("mkdir -m 755 state; mkdir state/shepherds; mount -t tmpfs none state/shepherds", "");
+    yard.ok(
+        "as bob qyard submit truncate -s 5E /dev/stdout /dev/stderr; qyard wait 1 || true; as alice qyard run true",
+    );
+    yard.says("as bob qyard submit true", 1, "`qyard prune` makes room");
+    yard.ok("as bob qyard prune 1; as bob qyard run true");
 }

@@ -167,7 +167,13 @@ impl Client {
     fn exchange(&mut self, method: &str, target: &str, body: &[u8]) -> Result<Body<'_>> {
         match http::exchange(&mut self.stream, method, target, body)? {
             (200..300, body) => Ok(body),
-            (_, body) => Err(parse::<Refusal>(body)?.into()),
+            (_, body) => {
+                let mut refusal: Refusal = parse(body)?;
+                if refusal.message.contains("cannot read the request: unknown") {
+                    refusal.message += "; if qyard was upgraded, `qyard daemon stop` lets the new daemon start";
+                }
+                Err(refusal.into())
+            }
         }
     }
 }

@@ -22,12 +22,20 @@ pub(crate) struct Entrant<'a> {
     pub(crate) account: Option<&'a Account>,
     pub(crate) settings: &'a Settings,
     pub(crate) amounts: Amounts,
+    pub(crate) may_pass_maximums: bool,
 }
 
 impl<'a> Entrant<'a> {
     pub(crate) fn of(job: &'a Job, account: Option<&'a Account>, history: &dyn History) -> Result<Self, Refusal> {
         let (amounts, settings) = (history.spec(job.id)?.amounts(&job.settings), &job.settings);
-        Ok(Self { party: Party::of(job), is_counted: !job.state.is_final(), account, settings, amounts })
+        Ok(Self {
+            party: Party::of(job),
+            is_counted: !job.state.is_final(),
+            account,
+            settings,
+            amounts,
+            may_pass_maximums: false,
+        })
     }
 }
 
@@ -68,7 +76,10 @@ impl Core {
     fn try_queue(&self, id: QueueId, entrant: &Entrant, tried: &mut BTreeSet<QueueId>) -> Result<Settings, Refusal> {
         let (queue, party) = (self.queue(id)?, Party { queue: id, ..entrant.party });
         self.check_door(party, entrant.account, entrant.is_counted.then_some(entrant.party))?;
-        let settings = queue.fit(entrant.settings, &entrant.amounts)?;
+        if !entrant.may_pass_maximums {
+            queue.check_maximums(&entrant.amounts)?;
+        }
+        let settings = queue.terms(entrant.settings, &entrant.amounts);
         self.check_fits(party, &settings.demand)?;
         if let Some(pipe) = queue.pipe.as_ref().filter(|pipe| pipe.checks_at_entry) {
             let refused =
@@ -102,8 +113,8 @@ impl Core {
         // A cap of no running jobs is a pause, and no fault of the job.
         let mut caps = self.lanes.tabs.of(party).map(|(_, cap)| cap).filter(|cap| cap.measure != Measure::Running);
         if let Some(cap) = caps.find(|cap| cap.measure.booked_by(demand) > cap.most) {
-            let (wanted, option) = (cap.measure.describe(cap.measure.booked_by(demand)), cap.measure.option(cap.most));
-            return Some(format!("asks for {wanted}, and {cap}; use {option} or less"));
+            let (wanted, advice) = (cap.measure.describe(cap.measure.booked_by(demand)), cap.measure.advice(cap.most));
+            return Some(format!("asks for {wanted}, and {cap}; {advice}"));
         }
         let is_plain_fit = !demand.has_extras() && demand.cpus <= self.whole.capacity.cpus;
         if is_plain_fit || self.whole.capacity.cpus == 0 { None } else { self.whole.misfit(demand) }
@@ -113,7 +124,6 @@ impl Core {
         self.misfit(party, demand).map_or(Ok(()), |misfit| Err(Refusal::invalid(format!("the job {misfit}"))))
     }
 
-    /// Tasks that run already go on, and count toward the limits that they started under.
     pub(crate) fn move_job(
         &mut self,
         now: Time,
@@ -126,11 +136,16 @@ impl Core {
         if job.tally.queued + job.tally.held == 0 || (job.started_at.is_some() && self.queue(to)?.pipe.is_some()) {
             return Err(cannot(Refusal::conflict("it has started")));
         }
+        if self.lanes.holding(id).next().is_some() {
+            let next_step = format!("tasks of it are running; `qyard hold {id}`, and move it when they have ended");
+            return Err(cannot(Refusal::conflict(next_step)));
+        }
         if job.queue == to {
             return Ok(());
         }
         let account = (actor.role == Role::User || actor.account.user == job.owner).then_some(&*actor.account);
-        let settings = self.enter(to, &Entrant::of(job, account, history)?).map_err(cannot)?;
+        let entrant = Entrant { may_pass_maximums: actor.manages(job.owner), ..Entrant::of(job, account, history)? };
+        let settings = self.enter(to, &entrant).map_err(cannot)?;
         self.transfer(now, id, (to, settings), EventKind::Moved, actor.signature(job.owner));
         Ok(())
     }

@@ -5,7 +5,8 @@
 //! tell that moment, the tasks that have run longest are taken to end first. Whatever passes is
 //! younger than those, so the blocked job never comes to wait for it.
 //!
-//! A job that a cap blocks reserves under that cap alone, so that it keeps no CPU from anyone else.
+//! A job that a cap blocks reserves only under the caps that have blocked it, so that it keeps no
+//! CPU from anyone else. Nothing is reserved on the end of a suspended task, which may never come.
 
 use std::collections::VecDeque;
 
@@ -25,10 +26,18 @@ pub(crate) struct Reservation {
     pub(crate) at: Option<Time>,
     /// The running jobs whose end it waits for.
     pub(crate) waits_for: Vec<JobId>,
-    /// What is free of the host when they have ended. `None` if it is under one cap alone.
+    /// What is free of the host when they have ended. `None` if it is under caps alone.
     then: Option<Pool>,
     /// What it will leave over under its caps.
     spare: Vec<(Tab, i64)>,
+}
+
+/// What a reservation is made on.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope {
+    Caps,
+    /// And the caps too.
+    Host,
 }
 
 pub(crate) struct Denial {
@@ -49,6 +58,7 @@ pub(crate) struct Occupant {
     pub(crate) party: Party,
     pub(crate) since: Time,
     pub(crate) until: Option<Time>,
+    pub(crate) is_suspended: bool,
     pub(crate) allocation: Allocation,
 }
 
@@ -111,10 +121,14 @@ impl Core {
             return Err(gate.into());
         }
         let (rank, end, charges) = (self.rank(job), latest_end(job, now), Vec::from_iter(tabs.charges(party, demand)));
-        for &(tab, _) in &charges {
-            let first = self.ready.first_at(&Gate::Cap(tab)).filter(|first| first.is_ahead_of(rank));
-            let claim = first.and_then(|first| self.reserve(now, &self.jobs[&first.job()].job, None, Some(tab)));
-            if let Some(claim) = claim.filter(|claim| !claim.allows(&Allocation::default(), &charges, end)) {
+        for &(tab, amount) in &charges {
+            let waiting =
+                self.ready.first_at(&Gate::Cap(tab)).map(Rank::job).into_iter().chain(self.ready.first_back_for(tab));
+            let claimants = waiting.map(|id| &self.jobs[&id].job).filter(|other| self.rank(other).is_ahead_of(rank));
+            // Only one that waits for the end of a task, so that no two can wait for each other.
+            let is_short = |other: &&Job| tabs.first_full(Party::of(other), &other.settings.demand).is_some();
+            let mut claims = claimants.filter(is_short).filter_map(|other| self.reserve(now, other, None, Scope::Caps));
+            if let Some(claim) = claims.find(|claim| !claim.allows(&Allocation::default(), &[(tab, amount)], end)) {
                 return Err(claim.denial(Gate::Cap(tab)));
             }
         }
@@ -159,18 +173,17 @@ impl Core {
         now: Time,
         job: &Job,
         held_up_until: Option<Time>,
-        only_under: Option<Tab>,
+        scope: Scope,
     ) -> Option<Reservation> {
         let (tabs, demand) = (&self.lanes.tabs, &job.settings.demand);
         let first_fit = |mut occupants: VecDeque<&Occupant>| {
-            let charges =
-                tabs.charges(Party::of(job), demand).filter(|(tab, _)| only_under.is_none_or(|it| it == *tab));
+            let charges = tabs.charges(Party::of(job), demand);
             let mut new = Reservation {
                 rank: self.rank(job),
                 demand: demand.clone(),
                 at: held_up_until,
                 waits_for: Vec::new(),
-                then: only_under.is_none().then(|| self.lanes.free.clone()),
+                then: (scope == Scope::Host).then(|| self.lanes.free.clone()),
                 spare: charges.map(|(tab, amount)| (tab, tabs.room(tab) - amount)).collect(),
             };
             let count_out = |new: &mut Reservation, gone: &Occupant| {
@@ -192,6 +205,7 @@ impl Core {
             Some(new)
         };
         let mut occupants = self.occupants(now);
+        occupants.retain(|occupant| !occupant.is_suspended);
         occupants.sort_by_key(|occupant| occupant.until);
         first_fit(occupants.iter().filter(|occupant| occupant.until.is_some()).collect()).or_else(|| {
             occupants.sort_by_key(|occupant| occupant.since);
@@ -203,13 +217,20 @@ impl Core {
     pub(crate) fn occupants(&self, now: Time) -> Vec<Occupant> {
         let occupants = self.lanes.iter().filter_map(|(_, lane)| {
             let (span, booking) = (&self.spans[lane.spans.first()?], lane.booked()?);
-            let (since, is_counting) = match span.place {
-                Place::Running { since, suspended, .. } => (since, !suspended),
-                _ => (now, true),
+            let (since, is_suspended) = match span.place {
+                Place::Running { since, suspended, .. } => (since, suspended),
+                _ => (now, false),
             };
             let until =
-                latest_end(&self.jobs[&span.job].job, since).filter(|_| is_counting).map(|until| until.max(now));
-            Some(Occupant { job: span.job, party: booking.party, since, until, allocation: booking.allocation.clone() })
+                latest_end(&self.jobs[&span.job].job, since).filter(|_| !is_suspended).map(|until| until.max(now));
+            Some(Occupant {
+                job: span.job,
+                party: booking.party,
+                since,
+                until,
+                is_suspended,
+                allocation: booking.allocation.clone(),
+            })
         });
         occupants.collect()
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use qyard_model::api::QueueLoad;
-use qyard_model::config::{Config, Problem, Section};
+use qyard_model::config::{Config, Per, Problem, Section};
 use qyard_model::units::counted;
 use qyard_model::{Capacity, GroupId, JobId, QueueId, UserId};
 
@@ -70,6 +70,11 @@ impl Core {
     /// Each limit on a sum that a user's job in the queue would meet, with how much of it is taken.
     pub fn describe_caps(&self, queue: QueueId, owner: UserId, group: GroupId) -> Vec<String> {
         let tabs = &self.lanes.tabs;
-        tabs.of(Party { queue, owner, group }).map(|(tab, _)| tabs.describe(tab)).collect()
+        let whose = |per| match per {
+            Per::User => " for you",
+            Per::Group => " for yours",
+            Per::Total => "",
+        };
+        tabs.of(Party { queue, owner, group }).map(|(tab, cap)| tabs.describe(tab) + whose(cap.per)).collect()
     }
 }

@@ -147,7 +147,7 @@ impl Core {
             let stored = &mut self.entry_mut(job).job;
             let is_stopped = stored.paused || stored.tally.held + stored.tally.suspended > 0;
             let is_imposed = matches!(command, Command::Hold | Command::Suspend) && actor.account.user != owner;
-            stored.locked = is_stopped && (locked || is_imposed);
+            stored.locked = (locked || is_imposed) && (is_stopped || !is_undoing);
             self.touch(now, job);
         }
         Ok(applied)

@@ -7,6 +7,9 @@ use qyard_model::{Condition, JobId, Reason, Refusal, State, Tasks, Time, limits}
 
 use crate::Core;
 
+/// So many dependencies a job may always have.
+const FEW: usize = 4;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Pending,
@@ -79,8 +82,10 @@ impl Core {
         dependencies: &[Dependency],
         history: &dyn History,
     ) -> Result<Vec<(Dependency, Verdict)>, Refusal> {
-        if dependencies.len() > limits::DEPENDENCIES {
-            return Err(Refusal::invalid(format!("dependencies are over the limit of {}", limits::DEPENDENCIES)));
+        limits::check_count("dependencies", dependencies.len(), limits::DEPENDENCIES)?;
+        if dependencies.len() > FEW {
+            let open = self.dependencies.by_target.len() + dependencies.len();
+            limits::check_count("the open dependencies of all jobs", open, limits::OPEN_DEPENDENCIES)?;
         }
         let judge_one = |dependency: &Dependency| {
             if dependency.on >= job {

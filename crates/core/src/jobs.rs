@@ -46,8 +46,10 @@ impl Core {
     pub fn submit(&mut self, now: Time, new: NewJob, history: &dyn History) -> Result<JobId, Refusal> {
         let party = Party { queue: new.queue, owner: new.owner.user, group: new.group };
         let (account, amounts) = (Some(&*new.owner), new.payload.spec.amounts(&new.settings));
-        let settings =
-            self.enter(new.queue, &Entrant { party, is_counted: false, account, settings: &new.settings, amounts })?;
+        let settings = self.enter(
+            new.queue,
+            &Entrant { party, is_counted: false, account, settings: &new.settings, amounts, may_pass_maximums: false },
+        )?;
         let id = JobId(self.last_job + 1);
         let verdicts = self.judge(id, &new.dependencies, history)?;
         self.last_job = id.0;
@@ -209,7 +211,7 @@ impl Core {
             let entry = self.entry_mut(job);
             if entry.job.state.is_final() && entry.job.ended_at.is_none() {
                 entry.job.ended_at = Some(entry.latest_end);
-                (entry.job.paused, entry.job.locked) = (false, false);
+                entry.job.paused = false;
                 let succeeded = entry.job.state == State::Succeeded;
                 self.undefer(job);
                 self.dependencies.job_ended(job, succeeded);

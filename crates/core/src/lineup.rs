@@ -14,6 +14,9 @@ pub(crate) type Line = (Reverse<i32>, UserId);
 /// A place within a line.
 pub(crate) type Turn = (Reverse<i32>, JobId);
 
+/// The priority of its queue, and its age.
+pub(crate) type Seniority = (Reverse<i32>, JobId);
+
 /// Sorts by line, which is not the order of turns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
@@ -31,7 +34,7 @@ impl Rank {
     }
 
     /// What it is compared by while it heads its line.
-    pub(crate) fn seniority(self) -> (Reverse<i32>, JobId) {
+    pub(crate) fn seniority(self) -> Seniority {
         (self.line.0, self.job())
     }
 
@@ -44,7 +47,7 @@ impl Rank {
 pub(crate) struct Lineup {
     ranks: BTreeSet<Rank>,
     /// The seniority of the first of each line.
-    heads: BTreeSet<(Reverse<i32>, JobId)>,
+    heads: BTreeSet<Seniority>,
 }
 
 impl Lineup {

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use qyard_model::api::{Amendment, EventKind, JobOptions};
-use qyard_model::config::Queue;
+
 use qyard_model::ledger::{Change, Dependency, History, Job};
 use qyard_model::{JobId, Refusal, Role, Settings, Tasks, Time};
 
+use crate::backfill::Scope;
 use crate::caps::Party;
 use crate::lineup::Rank;
 use crate::ready::Gate;
@@ -75,11 +76,10 @@ impl Core {
         let is_resized = options.changes_demand() || changes_time || !options.limits.is_empty();
         if let Some(amendment) = change.amendments.get(&id).filter(|_| is_resized) {
             let (queue, amounts) = (self.queue(job.queue)?, amendment.spec.amounts(&settings));
-            // A manager may give another's job more than its queue allows.
-            let fitted = match actor.role >= Role::Manager && actor.account.user != job.owner {
-                true => Queue { max: Default::default(), ..queue.clone() }.fit(&settings, &amounts),
-                false => queue.fit(&settings, &amounts),
-            }?;
+            if !actor.manages(job.owner) {
+                queue.check_maximums(&amounts)?;
+            }
+            let fitted = queue.terms(&settings, &amounts);
             if options.changes_demand() {
                 self.check_fits(Party::of(job), &fitted.demand)?;
                 settings.demand = fitted.demand;
@@ -92,7 +92,7 @@ impl Core {
             return Ok(settings);
         }
         // With no CPU free, the next job has had no need to reserve.
-        let next = self.ready.first().and_then(|next| self.reserve(now, &self.jobs[&next].job, None, None));
+        let next = self.ready.first().and_then(|next| self.reserve(now, &self.jobs[&next].job, None, Scope::Host));
         let is_passed = |rank: Rank| rank.line.1 != job.owner && rank.is_ahead_of(self.rank(job));
         match self.reservations.iter().chain(&next).find(|it| is_passed(it.rank) && it.waits_for.contains(&id)) {
             Some(waiting) => Err(Refusal::forbidden(format!(

@@ -5,6 +5,7 @@
 //! that blocked it, and costs nothing more until that gate is opened. Opening wakes only the first
 //! few of each line. Each of those wakes the next when it moves on, unless it comes straight back.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 
@@ -12,7 +13,7 @@ use qyard_model::ledger::Job;
 use qyard_model::{Demand, JobId, QueueId, UserId};
 
 use crate::caps::{Party, Tab};
-use crate::lineup::{Line, Lineup, Rank, Turn};
+use crate::lineup::{Line, Lineup, Rank, Seniority, Turn};
 use crate::pool::Shortage;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,6 +61,8 @@ struct Group {
     front: Option<Turn>,
     /// The gate that it was woken from, at which it has yet to wake the next.
     came_from: Option<Gate>,
+    /// Its entries in `Ready::claims`.
+    claims: Vec<(Tab, Seniority)>,
 }
 
 #[derive(Default)]
@@ -67,6 +70,9 @@ pub(crate) struct Ready {
     groups: BTreeMap<Shape, Group>,
     lineup: Lineup,
     parked: BTreeMap<Gate, BTreeMap<Rank, Shape>>,
+    /// Jobs that one cap has sent on to another. They keep their claim on the first, or the two
+    /// might never have room at once.
+    claims: BTreeSet<(Tab, Seniority)>,
     passed: Vec<Shape>,
     to_open: BTreeSet<Gate>,
 }
@@ -80,7 +86,14 @@ fn fronts(parked: &BTreeMap<Rank, Shape>, count: usize) -> impl Iterator<Item = 
 
 impl Ready {
     pub(crate) fn set(&mut self, shape: &Shape, Rank { line, turn }: Rank, is_ready: bool) {
-        let new = || Group { line, jobs: BTreeSet::new(), standing: Standing::Awake, front: None, came_from: None };
+        let new = || Group {
+            line,
+            jobs: BTreeSet::new(),
+            standing: Standing::Awake,
+            front: None,
+            came_from: None,
+            claims: Vec::new(),
+        };
         let group = self.groups.entry(shape.clone()).or_insert_with(new);
         if is_ready {
             group.jobs.insert(turn)
@@ -88,6 +101,10 @@ impl Ready {
             group.jobs.remove(&turn)
         };
         let has_lost_front = !is_ready && group.front == Some(turn);
+        if !is_ready && group.claims.iter().any(|(_, (_, job))| *job == turn.1) {
+            self.drop_claims(shape);
+        }
+        let group = &self.groups[shape];
         if let Standing::Passed(_) = group.standing {
             if has_lost_front {
                 let (standing, next) = (group.standing.clone(), group.jobs.range(turn..).next().copied());
@@ -146,6 +163,10 @@ impl Ready {
         let group = self.groups.get_mut(shape)?;
         let gate = group.came_from.take().filter(|gate| Some(gate) != to)?;
         let line = group.line;
+        if let (Gate::Cap(tab), Some(Gate::Cap(_)), Some(turn)) = (&gate, to, group.jobs.first()) {
+            let claim = (*tab, Rank { line, turn: *turn }.seniority());
+            group.claims.extend(self.claims.insert(claim).then_some(claim));
+        }
         if let Some(parked) = self.parked.get(&gate) {
             let next = parked.range(Rank::all_of(line)).next().map(|(_, next)| next);
             let woken: Vec<_> =
@@ -153,6 +174,20 @@ impl Ready {
             woken.iter().for_each(|shape| self.wake(shape));
         }
         Some(gate)
+    }
+
+    /// For when its first job has started a task, or has gone.
+    pub(crate) fn drop_claims(&mut self, shape: &Shape) {
+        for claim in self.groups.get_mut(shape).into_iter().flat_map(|group| group.claims.drain(..)) {
+            self.claims.remove(&claim);
+            self.to_open.insert(Gate::Cap(claim.0));
+        }
+    }
+
+    /// The first job that waits at another cap, and will need this one again.
+    pub(crate) fn first_back_for(&self, tab: Tab) -> Option<JobId> {
+        let first = self.claims.range((tab, (Reverse(i32::MAX), JobId::MIN))..).next();
+        first.filter(|(own, _)| *own == tab).map(|(_, (_, job))| *job)
     }
 
     /// Takes effect at the start of the next pass.
@@ -215,9 +250,10 @@ impl Ready {
         fronts(self.parked.get(gate)?, 1).map(|(rank, _)| *rank).min_by_key(|rank| rank.seniority())
     }
 
-    /// The first job at each gate that is not about to be opened.
+    /// The first job at each gate that is neither about to be opened, nor claimed from elsewhere.
     pub(crate) fn kept_out(&self) -> impl Iterator<Item = (&Gate, Rank)> {
-        let shut = self.parked.keys().filter(|gate| !self.to_open.contains(gate));
+        let is_claimed = |gate: &Gate| matches!(gate, Gate::Cap(tab) if self.first_back_for(*tab).is_some());
+        let shut = self.parked.keys().filter(move |gate| !self.to_open.contains(gate) && !is_claimed(gate));
         shut.filter_map(|gate| Some((gate, self.first_at(gate)?)))
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use qyard_model::api::{ControlResult, EventKind, Retry};
 use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Job, Place, Scope, Span};
-use qyard_model::{JobId, Outcome, Reason, Refusal, State, Tasks, Time};
+use qyard_model::{JobId, Outcome, Reason, Refusal, Role, State, Tasks, Time};
 
 use crate::caps::Party;
 use crate::dependencies::Verdict;
@@ -68,7 +68,7 @@ impl Core {
                 .map_or(Ok(None), |scope| Err(self.inapplicable(&Command::Retry(retry.clone()), scope, history)?));
         };
         // Held, the job of a deleted queue can come back to be moved.
-        if is_asked && !(retry.hold && self.queue(stored.queue).is_err()) {
+        if !(is_asked && retry.hold && self.queue(stored.queue).is_err()) {
             let (party, account) =
                 (Party::of(&stored), (actor.account.user == stored.owner).then_some(&*actor.account));
             let hint = if self.queue(party.queue).is_err() { "; retry it with --hold, and move it" } else { "" };
@@ -84,12 +84,14 @@ impl Core {
         }
         let (outcome, dependents) = (outcome_of_rest(&stored, &reopenings, history)?, history.dependents(id)?);
 
+        // Cancelling and retrying is no way out of an operator's hold.
+        let stays_locked = stored.locked && (actor.role == Role::User || retry.hold || !stored.state.is_final());
         if !self.jobs.contains_key(&id) {
             self.admit(now, stored);
         }
-        reopenings.iter().for_each(|reopening| self.reopen(reopening, is_asked && retry.hold));
+        reopenings.iter().for_each(|reopening| self.reopen(reopening, (is_asked && retry.hold) || stays_locked));
         let job = &mut self.entry_mut(id).job;
-        (job.outcome, job.ended_at) = (outcome, None);
+        (job.outcome, job.ended_at, job.locked) = (outcome, None, stays_locked);
         self.forget_start_of_single(id);
         if ignore_dependencies {
             self.dependencies.clear(id);

@@ -9,7 +9,7 @@ use qyard_model::ledger::{Change, Job, Place};
 use qyard_model::shepherd::{AttemptId, Order};
 use qyard_model::{Allocation, JobId, ShepherdId, Tasks, Time};
 
-use crate::backfill::{Denial, latest_end};
+use crate::backfill::{Denial, Scope, latest_end};
 use crate::caps::Party;
 use crate::lanes::{Booking, Pace};
 use crate::pool::Shortage;
@@ -74,6 +74,7 @@ impl Core {
             }
             let Denial { gate, delays } = match verdict {
                 Ok(allocation) => {
+                    self.ready.drop_claims(&shape);
                     self.start(now, id, allocation);
                     continue;
                 }
@@ -87,7 +88,7 @@ impl Core {
                 stays_awake = *depth <= self.depth;
             }
             if stays_awake {
-                let reservation = self.reserve(now, job, delays.and_then(|(_, at)| at), None);
+                let reservation = self.reserve(now, job, delays.and_then(|(_, at)| at), Scope::Host);
                 self.reservations.extend(reservation);
                 blocked.push((id, gate.clone()));
             }

@@ -25,6 +25,11 @@ impl Actor {
         self.account.user == owner || self.role >= role
     }
 
+    /// A manager may give another's job more than its queue allows, but not one of their own.
+    pub(crate) fn manages(&self, owner: UserId) -> bool {
+        self.role >= Role::Manager && self.account.user != owner
+    }
+
     /// For the timeline of a job that is somebody else's.
     pub(crate) fn signature(&self, owner: UserId) -> Option<String> {
         (self.account.user != owner).then(|| format!("by {}", self.account.name))

@@ -7,7 +7,7 @@ use qyard_model::ledger::{History, Job};
 use qyard_model::units::format_duration;
 use qyard_model::{JobId, State, Time, WHOLE_GPU};
 
-use crate::backfill::Reservation;
+use crate::backfill::{Reservation, Scope};
 use crate::caps::Party;
 use crate::lineup::Rank;
 use crate::pool::Shortage;
@@ -96,7 +96,7 @@ impl Core {
         let message = match (self.config.queues.get(&job.queue), self.users.bar_to(job.owner)) {
             (None, _) => format!("its queue {name} has been deleted; `qyard move {} QUEUE` gives it another", job.id),
             (Some(queue), _) if queue.is_paused => {
-                format!("queue {name} is paused; `qyard queue resume {name}` lifts that")
+                format!("queue {name} is paused, until an operator runs `qyard queue resume {name}`")
             }
             (_, Some(Bar::Unknown)) => {
                 return Some((Blocker::User, "its owner cannot be looked up just now; that is tried again".into()));
@@ -155,21 +155,23 @@ impl Core {
 
     /// What has to happen before there is room at the gate.
     fn holders(&self, now: Time, job: &Job, gate: &Gate, ahead: &[Rank]) -> String {
-        let only_under = if let Gate::Cap(tab) = gate { Some(*tab) } else { None };
-        let Some(Reservation { waits_for, .. }) = self.reserve(now, job, None, only_under) else {
-            return match gate {
-                Gate::Cap(_) => "only a higher limit lets it start".into(),
-                _ => "work from outside the queue is using the GPUs that it could have".into(),
+        let scope = if gate.is_of_host() { Scope::Host } else { Scope::Caps };
+        let Some(Reservation { waits_for, .. }) = self.reserve(now, job, None, scope) else {
+            let suspended = self
+                .occupants(now)
+                .into_iter()
+                .filter(|it| it.is_suspended && self.eases(it.party, &it.allocation.demand, gate));
+            return match (suspended.map(|occupant| occupant.job).collect::<Vec<_>>(), scope) {
+                (jobs, _) if !jobs.is_empty() => format!("what it needs is held while suspended by {}", name(jobs)),
+                (_, Scope::Caps) => "only a higher limit lets it start".into(),
+                (_, Scope::Host) => "work from outside the queue is using the GPUs that it could have".into(),
             };
         };
         let mut rivals = ahead.iter().map(|rank| &self.jobs[&rank.job()].job);
         if rivals.any(|rival| self.eases(Party::of(rival), &rival.settings.demand, gate)) {
             return "other jobs are ahead of it".into();
         }
-        let suspended: Vec<_> =
-            waits_for.iter().copied().filter(|job| self.jobs[job].job.tally.suspended > 0).collect();
-        let hint = if suspended.is_empty() { String::new() } else { format!(" (suspended: {})", name(suspended)) };
-        format!("there is room after the end of {}{hint}", name(waits_for))
+        format!("there is room after the end of {}", name(waits_for))
     }
 
     pub fn free(&self) -> Free {

@@ -115,7 +115,7 @@ async fn set_up(home: &Home, mode: &Mode, store: &mut Store) -> anyhow::Result<S
     ensure!(mode.is_shared || !record.is_shared, served_shared(home));
     record.is_shared = mode.is_shared;
     let setup = Setup::new(record, home, None).await.map_err(|problems| anyhow!("{}", problems[0]))?;
-    setup.exaggerations().iter().for_each(|warning| tracing::warn!("{warning}"));
+    setup.doubts().iter().for_each(|warning| tracing::warn!("{warning}"));
     if let Err(error) = setup.record.save(store).and_then(|()| store.commit()) {
         tracing::warn!("the options cannot be saved for a daemon that starts by itself: {error}");
     }

@@ -6,13 +6,15 @@ use qyard_host::{Home, machine};
 use qyard_model::ledger::Job;
 use qyard_model::{Cgroups, Refusal, Time, UserId};
 use qyard_store::Reader;
-use tokio::sync::{broadcast, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, broadcast, mpsc, oneshot, watch};
 
 use crate::directory::Directory;
 use crate::engine::{Input, Reply};
 use crate::setup::Setup;
 
 const SPARE_READERS: usize = 2;
+/// Far fewer than the pool has threads, so that the engine always finds one.
+const READS_AT_ONCE: usize = 64;
 
 pub(crate) struct Site {
     pub(crate) home: Home,
@@ -33,6 +35,7 @@ pub(crate) struct Site {
     pub(crate) notices: watch::Sender<()>,
     engine: mpsc::UnboundedSender<Input>,
     readers: Mutex<Vec<Reader>>,
+    reads: Arc<Semaphore>,
 }
 
 impl Site {
@@ -58,6 +61,7 @@ impl Site {
             notices: watch::Sender::new(()),
             engine,
             readers: Mutex::default(),
+            reads: Arc::new(Semaphore::new(READS_AT_ONCE)),
         };
         (site, inbox)
     }
@@ -93,8 +97,9 @@ impl Site {
         self: &Arc<Self>,
         read: impl FnOnce(&Self, &Reader) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        let site = self.clone();
+        let (site, turn) = (self.clone(), self.reads.clone().acquire_owned().await);
         blocking(move || {
+            let _turn = turn;
             let spare = site.spare_readers().pop();
             let reader = spare.map_or_else(|| Reader::open(&site.home.database()), Ok)?;
             let value = reader.consistently(|reader| read(&site, reader));

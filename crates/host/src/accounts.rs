@@ -29,6 +29,11 @@ pub fn name_of(user: UserId) -> Option<String> {
     User::from_uid(user.0.into()).ok().flatten().map(|found| found.name)
 }
 
+/// The number, if it has no name.
+pub fn group_name(group: GroupId) -> String {
+    Group::from_gid(group.0.into()).ok().flatten().map_or(group.0.to_string(), |found| found.name)
+}
+
 pub fn user_named(name: &str) -> Option<UserId> {
     User::from_name(name).ok().flatten().map(|found| UserId(found.uid.as_raw()))
 }

@@ -29,9 +29,9 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         let Some(found) = self.0.symlink_metadata().ok().filter(|found| found.is_dir()) else { return };
         if found.uid() == machine::user().0 {
-            remove(&self.0);
+            remove(&self.0, found.dev());
         } else if machine::user() == UserId::ROOT {
-            let _ = accounts::with_rights_of(found.uid(), found.gid(), || remove(&self.0));
+            let _ = accounts::with_rights_of(found.uid(), found.gid(), || remove(&self.0, found.dev()));
         }
     }
 }
@@ -43,17 +43,27 @@ pub fn remove_left(root: &Path, mark: Mark, id: AttemptId) {
     own.for_each(|entry| drop(Scratch(entry.path())));
 }
 
-fn remove(path: &Path) {
-    if fs::remove_dir_all(path).is_err() {
-        // Some tools, such as Go's, leave folders that are read-only.
-        let mut folders = vec![path.to_owned()];
-        while let Some(folder) = folders.pop() {
-            let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));
-            let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
-            folders.extend(
-                entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
-            );
+/// A job can nest folders deeper than any stack or path reaches, so each is first moved up to the top.
+fn remove(top: &Path, device: u64) {
+    let (mut folders, mut moved) = (vec![top.to_owned()], 0);
+    // Some tools, such as Go's, leave folders that are read-only.
+    let open_up = |folder: &Path| drop(fs::set_permissions(folder, Permissions::from_mode(0o700)));
+    // What has been mounted in it is not scratch.
+    let is_own = |entry: &fs::DirEntry| entry.metadata().is_ok_and(|found| found.dev() == device);
+    open_up(top);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
+            let path = entry.path();
+            if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                let _ = fs::remove_file(path);
+            } else if is_own(&entry) {
+                open_up(&path);
+                moved += 1;
+                let up = if folder == top { path.clone() } else { top.join(format!(".qyard-removing-{moved}")) };
+                folders.extend(fs::rename(&path, &up).is_ok().then_some(up));
+            }
         }
-        let _ = fs::remove_dir_all(path);
+        let _ = fs::remove_dir(folder);
     }
+    let _ = fs::remove_dir(top);
 }

@@ -34,8 +34,20 @@ pub const CONNECTIONS: usize = 1024;
 pub const ARRAY_TASKS: u32 = 100_000_000;
 pub const ARRAY_PARTS: usize = 1_000;
 pub const DEPENDENCIES: usize = 100_000;
+/// With more than this many open in all, only a job with a few can add to them.
+pub const OPEN_DEPENDENCIES: usize = 2_000_000;
+/// Ids and ranges in one command.
+pub const IDS: usize = 200_000;
+/// Values in one request, which take more room parsed than written.
+pub const REQUEST_VALUES: usize = 2_000_000;
+/// What one `modify` may write, over all its jobs.
+pub const MODIFY_BYTES: usize = 256 << 20;
 pub const RETRIES: u32 = 1_000;
 pub const DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+pub fn check_count(what: &str, count: usize, limit: usize) -> Result<(), Refusal> {
+    (count <= limit).then_some(()).ok_or_else(|| Refusal::invalid(format!("{what} are over the limit of {limit}")))
+}
 
 pub fn check_size(what: &str, bytes: usize, limit: usize) -> Result<(), Refusal> {
     if bytes <= limit {

@@ -98,9 +98,10 @@ impl Measure {
         }
     }
 
-    /// The option of `submit` that asks for no more than that amount.
-    pub fn option(&self, amount: u64) -> String {
-        match self {
+    /// How to ask for no more than that amount.
+    pub fn advice(&self, amount: u64) -> String {
+        let option = match self {
+            _ if amount == 0 && self.adds_up() => return "ask for none, or use another queue".into(),
             Self::Tasks => format!("--array 1-{amount}"),
             Self::Memory => format!("--memory {}M", amount >> 20),
             Self::Gpus => format!("--gpus {}", amount as f64 / f64::from(WHOLE_GPU)),
@@ -108,7 +109,8 @@ impl Measure {
             Self::Limit(limit) => format!("--limit {limit}={}", limit.format(amount).replace(' ', "")),
             Self::Resource(name) => format!("--resource {name}={amount}"),
             _ => format!("--{self} {amount}"),
-        }
+        };
+        format!("use {option} or less")
     }
 }
 

@@ -86,5 +86,4 @@ pub enum StartStep {
     Scratch,
     /// Taking on the owner's user and groups.
     Identity,
-    Prologue,
 }

@@ -41,6 +41,7 @@ pub enum Role {
     /// Reads anyone's jobs, and configures all that runs no program.
     Manager,
     /// Whom the daemon runs as: root, or the one user of a personal daemon.
+    #[strum(serialize = "root")]
     Owner,
 }
 

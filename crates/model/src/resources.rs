@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Refusal, limits};
+use crate::{Measure, Refusal, limits};
 
 /// Shares of a GPU are counted in thousandths.
 pub const WHOLE_GPU: u32 = 1000;
@@ -19,6 +19,19 @@ pub struct Capacity {
     pub gpus: Vec<Gpu>,
     pub resources: BTreeMap<String, u32>,
     pub classes: BTreeSet<String>,
+}
+
+impl Capacity {
+    /// `None` for what a host has no amount of.
+    pub fn amount_of(&self, measure: &Measure) -> Option<u64> {
+        match measure {
+            Measure::Cpus => Some(self.cpus.into()),
+            Measure::Memory => Some(self.memory_bytes),
+            Measure::Gpus => Some(self.gpus.len() as u64 * u64::from(WHOLE_GPU)),
+            Measure::Resource(name) => Some(self.resources.get(name).map_or(0, |count| (*count).into())),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -40,8 +40,6 @@ pub(crate) struct Truth {
     pub(crate) barred: BTreeSet<(JobId, u32)>,
     pub(crate) retried: BTreeSet<JobId>,
     pub(crate) parties: BTreeMap<AttemptId, Party>,
-    /// A restarted daemon counts their running tasks in their new queue.
-    pub(crate) moved: BTreeSet<JobId>,
 }
 
 impl Truth {

@@ -159,7 +159,7 @@ impl World {
                 self.tickets.retain(|_, (barred, _)| *barred < job);
                 self.truth.retried.extend(matches!(command, Command::Retry(_)).then_some(job));
             }
-            Command::Move(_) => drop(self.truth.moved.insert(job)),
+
             _ => {}
         }
         sound(self.core.control(self.now, Ticket(self.last_ticket), actor, command, vec![scope], &*self.store));
@@ -246,9 +246,9 @@ impl World {
             });
             let running = || self.shepherds.values().filter_map(|(shepherd, _)| shepherd.running.as_ref());
             truth::check_fit(&self.capacity, &running().map(|task| &task.allocation).collect::<Vec<_>>())?;
-            let counted = running().filter(|task| !self.truth.moved.contains(&task.id.job));
+
             self.site.check_limits(
-                &counted.map(|task| (self.truth.parties[&task.id], &task.allocation)).collect::<Vec<_>>(),
+                &running().map(|task| (self.truth.parties[&task.id], &task.allocation)).collect::<Vec<_>>(),
             )?;
         }
         Ok(())

@@ -12,6 +12,9 @@ use crate::{Result, Store};
 /// Lines are stored in rows of about this size, so a grant reads little more than it needs.
 const LINES_PER_ROW_BYTES: usize = 3500;
 
+/// A sparse file can be so large that a sum of sizes would overflow.
+const LARGEST_OUTPUT: i64 = 1 << 48;
+
 static UPDATE_JOB: LazyLock<String> =
     LazyLock::new(|| format!("UPDATE jobs SET ({CHANGING_COLUMNS}) = ({}) WHERE id = ?", marks(CHANGING_COLUMNS)));
 static INSERT_JOB: LazyLock<String> = LazyLock::new(|| {
@@ -214,8 +217,8 @@ impl Store {
                 run.map(|run| run.wall_micros),
                 run.map(|run| run.cpu_micros),
                 run.map(|run| run.peak_memory_bytes),
-                run.map(|run| run.stdout_bytes),
-                run.map(|run| run.stderr_bytes),
+                run.map(|run| run.stdout_bytes.min(LARGEST_OUTPUT)),
+                run.map(|run| run.stderr_bytes.min(LARGEST_OUTPUT)),
                 failure.map(|failure| word(failure.step)),
                 failure.map(|failure| failure.errno),
             ],

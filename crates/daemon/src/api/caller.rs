@@ -7,7 +7,7 @@ use axum::http::request::Parts;
 use qyard_core::Actor;
 use qyard_host::accounts;
 use qyard_model::api::Selection;
-use qyard_model::{Account, GroupId, Refusal, Role, UserId, printable};
+use qyard_model::{Account, GroupId, Refusal, Role, UserId, limits, printable};
 use qyard_store::Filter;
 
 use super::connections::Peer;
@@ -57,6 +57,7 @@ impl Caller {
         if selection.is_empty() {
             return Err(Refusal::invalid("say which jobs: by id, by a filter, or all"));
         }
+        limits::check_count("the ids", selection.ids.len(), limits::IDS)?;
         let any_owner_by_id = selection.user.is_none();
         let owner = match selection.user {
             None => Some(self.user()),

@@ -24,6 +24,11 @@ pub(super) async fn change(
     Sent(request): Sent<Reconfiguration>,
 ) -> Answer<Json<Reconfigured>> {
     caller.require(Role::Operator, "change queues or the configuration")?;
+    let is_switch = |(_, edit): &(_, Edit)| matches!(edit, Edit::Set(key, _) if role_to_set(key) == Role::Operator);
+    if request.replace.is_some() || !request.edits.iter().all(is_switch) {
+        caller.require(Role::Manager, "do more than open, close, pause and resume queues")?;
+    }
+    limits::check_count("the edits", request.edits.len(), limits::QUEUES)?;
     // A task of its own, which goes on to the commit even if the caller hangs up.
     let result = tokio::spawn(async move { reconfigure(&site, &caller, request).await }).await;
     Ok(Json(result.expect("it neither panics nor is cancelled")?))
@@ -33,7 +38,8 @@ async fn reconfigure(site: &Arc<Site>, caller: &Caller, request: Reconfiguration
     let _turn = site.reconfiguring.lock().await;
     let old = site.setup();
     let before = old.record.document();
-    let (mut after, mut named) = (request.replace.unwrap_or_else(|| before.clone()), BTreeSet::new());
+    let mut named: BTreeSet<_> = request.replace.iter().flat_map(|new| new.site.keys().cloned()).collect();
+    let mut after = request.replace.unwrap_or_else(|| before.clone());
     for (section, edit) in request.edits {
         let section = match (section, &edit) {
             (Section::Queue(name), edit) if *edit != Edit::Create && !after.queues.contains_key(&name) => {
@@ -43,8 +49,7 @@ async fn reconfigure(site: &Arc<Site>, caller: &Caller, request: Reconfiguration
         };
         named.extend(after.edit(&section, &edit)?.filter(|_| section == Section::Site));
     }
-    let bytes = after.sections().flat_map(|(_, table)| table).map(|(key, text)| key.len() + text.len()).sum();
-    limits::check_size("the configuration", bytes, limits::CONFIG_BYTES)?;
+    limits::check_size("the configuration", after.bytes(), limits::CONFIG_BYTES)?;
 
     let mut result = Reconfigured { differences: before.differences_to(&after), ..Reconfigured::default() };
     for difference in &result.differences {
@@ -62,8 +67,8 @@ async fn reconfigure(site: &Arc<Site>, caller: &Caller, request: Reconfiguration
     match Setup::new(old.record.with_document(after, &named), &site.home, Some(&old)).await {
         Err(problems) => result.problems.extend(problems),
         Ok(new) => {
-            let known = old.exaggerations();
-            result.warnings.extend(new.exaggerations().into_iter().filter(|warning| !known.contains(warning)));
+            let known = BTreeSet::from_iter(old.doubts());
+            result.warnings.extend(new.doubts().into_iter().filter(|warning| !known.contains(warning)));
             let (setup, is_trial) = (Arc::new(new), request.dry_run || !result.problems.is_empty());
             result.problems.extend(site.ask(|reply| Input::Configure { setup, is_trial, reply }).await?);
         }

@@ -132,9 +132,27 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Sent<T> {
         limits::check_size("the request", announced.unwrap_or(0), most)?;
         let body = axum::body::to_bytes(request.into_body(), most).await.map_err(malformed)?;
         let is_small = body.len() <= SMALL_REQUEST_BYTES;
-        let parse = move || serde_json::from_slice(&body).map(Self).map_err(malformed);
+        let parse = move || {
+            let values = if is_small { 0 } else { count_values(&body) };
+            limits::check_count("the values in the request", values, limits::REQUEST_VALUES)?;
+            serde_json::from_slice(&body).map(Self).map_err(malformed)
+        };
         if is_small { parse() } else { blocking(parse).await }
     }
+}
+
+/// By the commas outside strings, without building any.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut is_in_string, mut bytes) = (1, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' => is_in_string = !is_in_string,
+            b',' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 /// The id in the path, and the query.

@@ -98,6 +98,7 @@ pub(crate) struct Engine {
     links: Links,
     trouble: Trouble,
     prune_at: Instant,
+    may_have_unused_blobs: bool,
     stop_by: Option<Instant>,
     is_disk_slow: bool,
 
@@ -127,6 +128,7 @@ impl Engine {
             core: None,
             trouble: Trouble::default(),
             prune_at: Instant::now(),
+            may_have_unused_blobs: true,
             stop_by: None,
             is_disk_slow: false,
             commit_by: None,

@@ -73,6 +73,10 @@ impl Engine {
             tracing::warn!("{error}");
         }
         self.store.prune(jobs)?;
-        if is_more { Ok(()) } else { self.store.prune_blobs().and_then(|()| self.lift_bars()) }
+        self.may_have_unused_blobs |= !jobs.is_empty();
+        if !is_more && std::mem::take(&mut self.may_have_unused_blobs) {
+            self.store.prune_blobs()?;
+        }
+        self.lift_bars()
     }
 }

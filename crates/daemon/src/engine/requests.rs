@@ -20,6 +20,8 @@ use super::{Engine, Reply};
 use crate::notices::mail;
 
 const LARGE_JOB_BYTES: usize = 64 << 10;
+/// About what one takes of the daemon's memory.
+const DEPENDENCY_BYTES: usize = 128;
 
 /// A submission that is sound in itself.
 pub(crate) struct Admission {
@@ -151,6 +153,11 @@ impl Engine {
     ) -> Result<()> {
         tracing::debug!(ids = ?chosen.ids, ?action);
         let config = self.setup.config.clone();
+        if matches!(&action, Action::Modify(options) if options.changes_conduct())
+            && self.keeps_too_much(chosen.actor.account.user)?
+        {
+            return self.refuse(reply, Refusal::conflict(config.no_more_kept()).into());
+        }
         let (command, scopes, refused) =
             match self.parts().and_then(|(_, store)| translate(store, &config, chosen, action)) {
                 Ok(translated) => translated,
@@ -175,7 +182,7 @@ fn translate(
     // Whoever can change what a job does can act as its owner.
     let (role, verb) = match &action {
         Action::Modify(options) if options.changes_conduct() => {
-            (Role::Owner, "change the name, files, variables or commands of")
+            (Role::Owner, "change the name, files, variables or notices of")
         }
         _ => (Role::Operator, "change"),
     };
@@ -212,9 +219,13 @@ fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Sc
     options.settings(&Default::default())?;
     let dependencies = options.after.as_ref().map(|after| dependencies(store, caller, after)).transpose()?;
     let (mut amendments, mut extended) = (BTreeMap::new(), HashMap::new());
+    let check_size = |bytes| limits::check_size("the change to so many jobs at once", bytes, limits::MODIFY_BYTES);
+    let mut bytes = scopes.len().saturating_mul(dependencies.as_ref().map_or(0, Vec::len) * DEPENDENCY_BYTES);
+    check_size(bytes)?;
     let is_amended = options.changes_conduct() || options.affects_launch() || options.time_limit_seconds.is_some();
     for scope in scopes.iter().filter(|_| is_amended) {
         let mut amendment = amendment(store, scope.job, &options)?;
+        bytes += serde_json::to_vec(&amendment.spec)?.len();
         if !options.environment.is_empty() {
             amendment.environment = Some(match extended.entry(store.environment(scope.job)?.0) {
                 Entry::Occupied(known) => Arc::clone(known.get()),
@@ -222,10 +233,12 @@ fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Sc
                     let old = Environment(new.key().clone());
                     let entries: Vec<_> =
                         old.entries().map(Bytes::from).chain(options.environment.iter().cloned()).collect();
+                    bytes += entries.iter().map(|entry| entry.len()).sum::<usize>();
                     new.insert(Arc::new(Environment::new(&entries)?)).clone()
                 }
             });
         }
+        check_size(bytes)?;
         amendments.insert(scope.job, amendment);
     }
     Ok(Modification { options, dependencies, amendments })
@@ -243,24 +256,27 @@ fn amendment(store: &Store, job: JobId, options: &JobOptions) -> Result<Amendmen
     Ok(Amendment { name, spec, environment: None })
 }
 
+/// A range stands for the caller's jobs in it, but all that it spans count toward the limit.
 fn dependencies(store: &Store, caller: UserId, after: &[After]) -> Result<Vec<Dependency>> {
-    let mut found = Vec::new();
+    let (mut found, mut seen) = (Vec::new(), 0);
     for &After { id, condition } in after {
-        let mut add = |on, task| {
-            found.push(Dependency { on, task, condition });
-            if found.len() <= limits::DEPENDENCIES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        let mut add = |on, task, is_meant: bool| {
+            found.extend(is_meant.then_some(Dependency { on, task, condition }));
+            seen += 1;
+            if seen <= limits::DEPENDENCIES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         if let JobRef::Range(..) = id.jobs {
             let selected = store.select_all(caller, &[id])?;
-            store.scan(&selected.ranges, &Filter { owner: Some(caller), ..Filter::default() }, |listed| {
-                add(listed.job.id, None)
+            store.scan(&selected.ranges, &Filter::default(), |listed| {
+                add(listed.job.id, None, listed.job.owner == caller)
             })?;
         } else {
             let _ = match store.resolve(caller, id)? {
-                (job, Tasks::ALL) => add(job, None),
-                (job, tasks) => tasks.positions().try_for_each(|position| add(job, Some(position))),
+                (job, Tasks::ALL) => add(job, None, true),
+                (job, tasks) => tasks.positions().try_for_each(|position| add(job, Some(position), true)),
             };
         }
+        limits::check_count("dependencies", seen, limits::DEPENDENCIES)?;
     }
     Ok(found)
 }

@@ -19,6 +19,7 @@ use crate::engine::Input;
 use crate::site::Site;
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
+const LISTEN_EVERY: Duration = Duration::from_millis(20);
 const RETRY_EVERY: Duration = Duration::from_secs(5);
 
 pub(super) async fn run_all(site: Arc<Site>, mut news: watch::Receiver<()>) {
@@ -71,7 +72,8 @@ async fn run(site: &Arc<Site>, notice: Notice, job: Job, identity: Option<Identi
         format!("QYARD_QUEUE={queue}"),
         format!("QYARD_HOST={}", site.host),
     ];
-    let told = outcome.variables().into_iter().chain(told).map(String::into_bytes);
+    let no_gpus = (site.is_shared && !site.setup().capacity.gpus.is_empty()).then(|| "CUDA_VISIBLE_DEVICES=".into());
+    let told = outcome.variables().into_iter().chain(told).chain(no_gpus).map(String::into_bytes);
     told.chain([[b"QYARD_JOB_NAME=", &*name].concat()]).for_each(|entry| block.extend(entry.into_iter().chain([0])));
 
     let task = Task::Run { line, folder: spec.folder, umask: spec.umask, environment: Environment(Bytes(block)) };
@@ -83,6 +85,9 @@ async fn run(site: &Arc<Site>, notice: Notice, job: Job, identity: Option<Identi
         let _ = stdin.write_all(&input).await;
         while stderr.read_buf(&mut said).await.is_ok_and(|count| count > 0) {
             said.drain(..said.len().saturating_sub(1024));
+            said.reserve(64 << 10);
+            // One that never stops talking must not keep the daemon busy.
+            tokio::time::sleep(LISTEN_EVERY).await;
         }
         std::future::pending().await
     };
@@ -95,6 +100,8 @@ async fn run(site: &Arc<Site>, notice: Notice, job: Job, identity: Option<Identi
         errand::kill_group(leader);
         bail!("it was killed after {} minutes", TIME_LIMIT.as_secs() / 60);
     };
+    // What it said last may have come during a pause.
+    let _ = tokio::time::timeout(LISTEN_EVERY, stderr.take(64 << 10).read_to_end(&mut said)).await;
     match (status?, String::from_utf8_lossy(&said).trim().lines().last()) {
         (status, _) if status.success() => Ok(()),
         (status, Some(last_words)) => bail!("{status}; {last_words}"),

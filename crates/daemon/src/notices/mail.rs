@@ -12,12 +12,13 @@ use lettre::transport::smtp::authentication::Credentials;
 use lettre::transport::smtp::extension::ClientId;
 use lettre::{AsyncSendmailTransport, AsyncSmtpTransport, AsyncTransport, Message, Tokio1Executor};
 use qyard_host::machine;
-use qyard_model::api::{EventKind, JobDetail};
+use qyard_model::api::{EventKind, JobDetail, TaskQuery};
 use qyard_model::config::Mail;
 use qyard_model::units::{format_duration, format_size};
 use qyard_model::{Channel, Notice, Refusal, State, Tasks, Time};
 use qyard_store::Reader;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 
 use super::{next_page, note_failure};
 use crate::engine::Input;
@@ -32,6 +33,8 @@ const SEND_WITHIN: Duration = Duration::from_secs(60);
 const RETRY_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(600));
 const GIVE_UP_AFTER: Duration = Duration::from_secs(24 * 3600);
 
+const FAILED_TASKS_NAMED: u32 = 10;
+
 type Smtp = AsyncSmtpTransport<Tokio1Executor>;
 
 /// The server's URL or the program's path, if there is either.
@@ -41,31 +44,50 @@ pub(crate) fn means(mail: &Mail) -> Option<String> {
 }
 
 pub(crate) fn check_url(url: &str) -> Result<(), String> {
-    Smtp::from_url(url).map(drop).map_err(|error| format!("it looks like smtp://HOST:25 or smtps://HOST ({error})"))
+    Smtp::from_url(url)
+        .map(drop)
+        .map_err(|_| "it looks like smtp://HOST:25, smtp://HOST:587?tls=required or smtps://HOST".into())
 }
 
+/// New mail goes at once, and what is delayed is tried again at ever longer intervals.
 pub(super) async fn send_all(site: Arc<Site>, mut news: watch::Receiver<()>) {
-    let (mut retry_in, mut setups) = (None::<Duration>, site.setup.subscribe());
+    let (mut last, mut delayed, mut setups) = (0, Vec::new(), site.setup.subscribe());
+    let (mut pause, mut retry_at) = (RETRY_EVERY.0, Instant::now());
     loop {
-        tokio::select! {
-            _ = news.changed() => {}
-            _ = setups.changed(), if retry_in.is_some() => {}
-            () = tokio::time::sleep(retry_in.unwrap_or_default()), if retry_in.is_some() => {}
+        let is_retry = tokio::select! {
+            _ = news.changed() => false,
+            _ = setups.changed(), if !delayed.is_empty() => true,
+            () = sleep_until(retry_at), if !delayed.is_empty() => true,
+        };
+        let is_renewed = is_retry || delayed.is_empty();
+        if is_retry {
+            delayed = deliver_each(&site, delayed, false).await;
         }
-        let (mut last, mut is_any_left) = (0, false);
         while let Some(page) = next_page(&site, Channel::Mail, &mut last).await {
-            for (number, notice) in page {
-                let is_done =
-                    deliver(&site, notice).await && site.ask(|reply| Input::Delivered(number, reply)).await.is_ok();
-                is_any_left |= !is_done;
-            }
+            delayed.extend(deliver_each(&site, page, true).await);
         }
-        retry_in = is_any_left.then(|| retry_in.map_or(RETRY_EVERY.0, |last| (last * 2).min(RETRY_EVERY.1)));
+        if is_renewed {
+            pause = if is_retry { (pause * 2).min(RETRY_EVERY.1) } else { RETRY_EVERY.0 };
+            retry_at = Instant::now() + pause;
+        }
     }
 }
 
+/// Returns those that are not done with.
+async fn deliver_each(site: &Arc<Site>, notices: Vec<(i64, Notice)>, is_first_try: bool) -> Vec<(i64, Notice)> {
+    let mut left = Vec::new();
+    for (number, notice) in notices {
+        if !deliver(site, notice, is_first_try).await
+            || site.ask(|reply| Input::Delivered(number, reply)).await.is_err()
+        {
+            left.push((number, notice));
+        }
+    }
+    left
+}
+
 /// Says whether the notice is done with, be it sent or given up.
-async fn deliver(site: &Arc<Site>, notice: Notice) -> bool {
+async fn deliver(site: &Arc<Site>, notice: Notice, is_first_try: bool) -> bool {
     let setup = site.setup();
     let letter = match site.read_committed(move |site, reader| Letter::read(site, reader, notice)).await {
         Ok(letter) => letter,
@@ -87,9 +109,10 @@ async fn deliver(site: &Arc<Site>, notice: Notice) -> bool {
             Err(late) => (late.into(), is_old),
         },
     };
-    match is_final {
-        true if is_asked => note_failure(site, notice.job, EventKind::MailFailed, &cause.to_string()),
-        _ => tracing::warn!(job = notice.job.0, "cannot send mail: {cause}"),
+    let cause = if is_final { cause.to_string() } else { format!("it is tried again: {cause}") };
+    match is_asked && (is_final || is_first_try) {
+        true => note_failure(site, notice.job, EventKind::MailFailed, &cause),
+        false => tracing::warn!(job = notice.job.0, "cannot send mail: {cause}"),
     }
     is_final
 }
@@ -119,7 +142,11 @@ struct Letter {
 
 impl Letter {
     fn read(site: &Site, reader: &Reader, notice: Notice) -> Result<Self, Refusal> {
-        let json = Subject::read(reader, notice.job)?.detail(&Viewer::daemon(site), reader, Tasks::ALL)?;
+        let subject = Subject::read(reader, notice.job)?;
+        let failed = TaskQuery { state: Some(State::Failed), limit: Some(FAILED_TASKS_NAMED), from: None };
+        let failed: Vec<_> =
+            subject.tasks(reader, Tasks::ALL, failed)?.iter().map(|task| task.id.to_string()).collect();
+        let json = subject.detail(&Viewer::daemon(site), reader, Tasks::ALL)?;
         let job: JobDetail = serde_json::from_slice(&json).map_err(|error| Refusal::not_found(error.to_string()))?;
         let (row, has_ended) = (&job.row, notice.state.is_final());
         let what = if has_ended { notice.state.to_string() } else { "started".into() };
@@ -133,6 +160,7 @@ impl Letter {
         let end = [
             ("ended", row.ended_at.map(time)),
             ("tasks", row.tasks.map(|tasks| tasks.to_string())),
+            ("failed first", row.tasks.filter(|tasks| tasks.failed > 0).map(|_| failed.join(", "))),
             ("exit code", row.exit_code.map(|code| code.to_string())),
             ("signal", row.signal.map(qyard_host::signal_name)),
             ("why", job.message.clone()),

@@ -4,7 +4,7 @@ mod checks;
 mod gpus;
 mod record;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use qyard_core::Award;
@@ -12,7 +12,7 @@ use qyard_host::{Home, gpu, machine};
 use qyard_model::config::{Config, Problem};
 use qyard_model::shepherd::{Grant, Launch, Terms};
 use qyard_model::units::format_size;
-use qyard_model::{Capacity, Gpu};
+use qyard_model::{Capacity, Gpu, Measure, People};
 
 pub(crate) use checks::check;
 pub(crate) use gpus::probe_gpus;
@@ -60,13 +60,38 @@ impl Setup {
         Ok(Self { record, config: Arc::new(config), capacity: Arc::new(capacity), survey, devices })
     }
 
-    /// Figures that are taken as given, although the machine has less.
-    pub(crate) fn exaggerations(&self) -> Vec<String> {
+    /// What is taken as given, although it may not be what was meant.
+    pub(crate) fn doubts(&self) -> Vec<String> {
         let (cpus, memory, given) = (machine::cpus(), machine::memory_bytes(), &self.capacity);
         let more = |given, real| format!("{given} is more than the {real} that this machine has");
         let cpus = (given.cpus > cpus).then(|| more(format!("{} CPUs", given.cpus), cpus.to_string()));
         let memory = (given.memory_bytes > memory).then(|| more(format_size(given.memory_bytes), format_size(memory)));
-        cpus.into_iter().chain(memory).collect()
+        let config = &self.config;
+        let no_default = config
+            .default_queue
+            .is_none()
+            .then(|| "there is no default-queue, so every job must name its queue".into());
+        let mut doubts: Vec<_> = [cpus, memory, no_default].into_iter().flatten().collect();
+        let limited = config.queues.values().flat_map(|queue| queue.max.keys());
+        for measure in BTreeSet::from_iter(limited.chain(config.caps.iter().map(|cap| &cap.measure))) {
+            if matches!(measure, Measure::Resource(name) if !given.resources.contains_key(name)) {
+                doubts.push(format!("there is a limit on {measure}, but no host.{measure}"));
+            }
+        }
+        for queue in config.queues.values() {
+            let name = &queue.name;
+            doubts.extend(
+                (queue.allow == Some(People::default())).then(|| format!("queue {name} allows nobody but root")),
+            );
+            let too_much = queue
+                .default
+                .iter()
+                .filter(|(measure, amount)| given.amount_of(measure).is_some_and(|has| **amount > has));
+            doubts.extend(
+                too_much.map(|(measure, _)| format!("default.{measure} of queue {name} is more than this host has")),
+            );
+        }
+        doubts
     }
 
     /// Whether NVML knows any of the GPUs.

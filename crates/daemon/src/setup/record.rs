@@ -9,6 +9,8 @@ use qyard_store::{Reader, Store};
 use serde::{Deserialize, Serialize};
 
 const KEY: &str = "config";
+/// Apart from the rest, so that the jobs' queues are still known if that is damaged.
+const NAMES_KEY: &str = "queue_names";
 /// All that store format 1 had of a configuration.
 const FORMAT_1_KEY: &str = "serve_options";
 
@@ -68,33 +70,48 @@ pub(crate) struct Record {
     pub(crate) queue_names: QueueNames,
     /// Its jobs are of several users, so it must never be served as a personal one.
     pub(crate) is_shared: bool,
+    /// It stands in for one that could not be read, and must not be saved over that.
+    #[serde(skip)]
+    is_stand_in: bool,
 }
 
 impl Record {
     fn new(document: Document) -> Self {
-        Self { document, overlay: Table::new(), host_name: None, queue_names: QueueNames::default(), is_shared: false }
+        Self {
+            document,
+            overlay: Table::new(),
+            host_name: None,
+            queue_names: QueueNames::default(),
+            is_shared: false,
+            is_stand_in: false,
+        }
     }
 
     /// What takes the place of one that cannot be read. With no queue, it admits and starts nothing.
-    fn in_place_of_damaged() -> Self {
+    fn in_place_of_damaged(store: &Reader) -> Self {
         tracing::error!("the configuration is damaged; no job starts until `qyard config apply` has given it again");
-        Self::new(Document::default())
+        let names = store.meta(NAMES_KEY).ok().flatten().and_then(|text| serde_json::from_str(&text).ok());
+        Self { queue_names: names.unwrap_or_default(), is_stand_in: true, ..Self::new(Document::default()) }
     }
 
     pub(crate) fn load(store: &Reader) -> Self {
         match store.meta(KEY) {
-            Ok(Some(text)) => serde_json::from_str(&text).unwrap_or_else(|_| Self::in_place_of_damaged()),
+            Ok(Some(text)) => serde_json::from_str(&text).unwrap_or_else(|_| Self::in_place_of_damaged(store)),
             Ok(None) => {
                 let options = store.meta(FORMAT_1_KEY).ok().flatten().and_then(|text| serde_json::from_str(&text).ok());
                 Self::new(Document::initial()).served_with(&options.unwrap_or_default())
             }
-            Err(_) => Self::in_place_of_damaged(),
+            Err(_) => Self::in_place_of_damaged(store),
         }
     }
 
     pub(crate) fn save(&self, store: &mut Store) -> qyard_store::Result<()> {
         let text = serde_json::to_string(self)?;
-        if store.meta(KEY)?.as_ref() == Some(&text) { Ok(()) } else { store.set_meta(KEY, &text) }
+        if self.is_stand_in || store.meta(KEY)?.as_ref() == Some(&text) {
+            return Ok(());
+        }
+        store.set_meta(NAMES_KEY, &serde_json::to_string(&self.queue_names)?)?;
+        store.set_meta(KEY, &text)
     }
 
     pub(crate) fn served_with(self, options: &ServeOptions) -> Self {
@@ -114,6 +131,6 @@ impl Record {
         overlay.retain(|key, text| document.site.get(key) == Some(text) && !named.contains(key));
         document.site.retain(|key, _| !overlay.contains_key(key));
         document.site.extend(self.document.site.clone().into_iter().filter(|(key, _)| overlay.contains_key(key)));
-        Self { document, overlay, ..self.clone() }
+        Self { document, overlay, is_stand_in: false, ..self.clone() }
     }
 }

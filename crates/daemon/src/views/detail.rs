@@ -81,6 +81,7 @@ impl Subject {
                 mail_to: self.spec.mail_to.clone(),
                 on_end: self.spec.on_end.clone(),
                 private,
+                group: viewer.site.is_shared.then(|| qyard_host::accounts::group_name(self.job.group)),
                 line: task.as_ref().and_then(|task| task.line.clone()),
                 time_limit_seconds: settings.time_limit.map(|limit| limit.as_secs_f64()),
                 start_at: settings.start_at,

@@ -54,11 +54,8 @@ impl Subject {
                 format!("ran past its time limit of {}", format_duration(self.job.settings.time_limit?))
             }
             Reason::OutputLimit => "printed more than the daemon keeps for one user; -o FILE has no such limit".into(),
-            Reason::PrologueFailed if ending?.outcome.exit.is_none() => {
-                "never ran, as its queue's prologue took too long".into()
-            }
             Reason::PrologueFailed => {
-                "never ran, as its queue's prologue failed; the daemon's log has what that printed".into()
+                "never ran, as its queue's prologue failed; whoever runs the daemon finds why in its log".into()
             }
             Reason::Unroutable => {
                 let last = facts.timeline.iter().rfind(|event| event.event == EventKind::NotRouted);
@@ -84,7 +81,7 @@ impl Subject {
         let file = |stream| self.named_file(position, stream).unwrap_or_else(|| "its output".into());
         let what = match (step, &self.spec.input) {
             (StartStep::Identity, _) => "cannot take on its owner's user and groups".into(),
-            (StartStep::Prologue, _) => "cannot run its queue's prologue".into(),
+
             _ if self.spec.command.is_empty() => "cannot be started".into(),
             (StartStep::Process, _) => "cannot set up its process".into(),
             (StartStep::Limits, _) => "cannot set its limits, which cannot be above the daemon's own".into(),

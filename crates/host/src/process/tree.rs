@@ -18,6 +18,8 @@ pub(crate) struct Stat {
     pub(crate) process: Process,
     pub(crate) parent: Option<Pid>,
     pub(crate) is_dead: bool,
+    /// Running or sleeping, as a stopped process never is.
+    pub(crate) is_going: bool,
     /// With that of the children that it has waited for.
     pub(crate) cpu_micros: i64,
     pub(crate) threads: u64,
@@ -42,6 +44,7 @@ pub(crate) fn stat(pid: Pid) -> Option<Stat> {
         parent: Pid::from_raw(field(4)?.parse().ok()?),
         // A process whose main thread has exited shows as a zombie while its other threads run.
         is_dead: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
+        is_going: matches!(field(3)?, "R" | "S"),
         cpu_micros: (14..=17).map(|number| field(number)?.parse::<i64>().ok()).sum::<Option<i64>>()? * 1_000_000
             / rustix::param::clock_ticks_per_second() as i64,
         threads: field(20)?.parse().ok()?,

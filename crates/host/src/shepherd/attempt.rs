@@ -100,7 +100,7 @@ impl Attempt {
         match Step::start(plan, Meter::idle(), Some(self.course.hook_limit)) {
             Ok(step) => (self.step, self.stage) = (step, Stage::Epilogue(result.0, result.1)),
             Err(error) => {
-                let (outcome, run) = not_started(StartStep::Process, error.raw_os_error());
+                let (outcome, run) = not_started(&error);
                 self.complain("epilogue", outcome, run);
                 return Some(result);
             }
@@ -114,16 +114,12 @@ impl Attempt {
             return Some((Outcome::without_exit(Reason::Cancelled), Run::default()));
         }
         self.complain("prologue", outcome, run);
-        if let Some(failure) = run.start_failure {
-            return Some(not_started(StartStep::Prologue, Some(failure.errno)));
-        }
         if outcome.state() != State::Succeeded {
-            let exit = outcome.exit.filter(|_| outcome.reason.is_none());
-            return Some((Outcome { exit, reason: Some(Reason::PrologueFailed) }, Run::default()));
+            return Some((Outcome::without_exit(Reason::PrologueFailed), Run::default()));
         }
         match start_job(&mut self.course, self.steering.time_limit) {
             Ok(step) => (self.step, self.stage) = (step, Stage::Job),
-            Err(error) => return Some(not_started(StartStep::Process, error.raw_os_error())),
+            Err(error) => return Some(not_started(&error)),
         }
         self.step.steer(self.steering);
         None
@@ -149,7 +145,8 @@ fn start_job(course: &mut Course, time_limit: Option<Duration>) -> io::Result<St
     Step::start(plan, meter, time_limit)
 }
 
-fn not_started(step: StartStep, errno: Option<i32>) -> (Outcome, Run) {
-    let start_failure = Some(StartFailure { step, errno: errno.unwrap_or(libc::EAGAIN) });
+fn not_started(error: &io::Error) -> (Outcome, Run) {
+    let start_failure =
+        Some(StartFailure { step: StartStep::Process, errno: error.raw_os_error().unwrap_or(libc::EAGAIN) });
     (Outcome::without_exit(Reason::StartFailed), Run { start_failure, ..Run::default() })
 }

@@ -82,6 +82,9 @@ impl Step {
             self.signal_to_end(signal);
         }
         let is_sample_due = self.meter.next_sample <= now;
+        if is_sample_due {
+            self.check_suspension(now);
+        }
         let reading =
             if is_sample_due { self.meter.sample(now - self.began, &mut self.run) } else { Default::default() };
         if (reading.is_near_limit || self.warn_at().is_some_and(|at| at <= now))
@@ -109,15 +112,34 @@ impl Step {
         } else if !steering.suspended {
             self.resume();
         } else if self.suspended_since.is_none() && self.ending.is_none() {
-            self.suspended_since = Some(Instant::now());
-            // A process may fork before it is stopped, so go on until no new one turns up.
-            let mut stopped = HashSet::new();
-            let mut stop_new = || {
-                let new: Vec<_> = tree::descendants().into_iter().filter(|stat| stopped.insert(stat.process)).collect();
-                new.iter().for_each(|stat| stat.process.signal(Signal::STOP));
-                !new.is_empty()
-            };
-            while stop_new() {}
+            self.suspend();
+        }
+    }
+
+    fn suspend(&mut self) {
+        self.suspended_since = Some(Instant::now());
+        // A process may fork before it is stopped, so go on until no new one turns up.
+        let mut stopped = HashSet::new();
+        let mut stop_new = || {
+            let new: Vec<_> = tree::descendants().into_iter().filter(|stat| stopped.insert(stat.process)).collect();
+            new.iter().for_each(|stat| stat.process.signal(Signal::STOP));
+            !new.is_empty()
+        };
+        while stop_new() {}
+    }
+
+    /// Its owner can continue it by a signal. The time since the last look then counts as run.
+    fn check_suspension(&mut self, now: Instant) {
+        let Some(since) = self.suspended_since.take() else { return };
+        if !tree::descendants().iter().any(|stat| stat.is_going) {
+            self.suspended_for += now.saturating_duration_since(since);
+            self.suspended_since = Some(now);
+            return;
+        }
+        let is_overdue = self.limit_at().is_some_and(|at| at <= now);
+        self.suspend();
+        if is_overdue {
+            self.end_for(Reason::TimeLimit);
         }
     }
 

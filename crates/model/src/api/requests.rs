@@ -195,7 +195,7 @@ impl JobOptions {
 
     /// Whether these options could make the job, with its owner's rights, do something else.
     pub fn changes_conduct(&self) -> bool {
-        let tells = self.mail_to.is_some() || self.on_end.is_some();
+        let tells = self.mail.is_some() || self.mail_to.is_some() || self.on_end.is_some();
         self.moves_files() || self.name.is_some() || !self.environment.is_empty() || tells
     }
 

@@ -65,6 +65,8 @@ pub struct JobDetail<'a> {
     pub scratch: bool,
     #[serde(default)]
     pub mail: Vec<MailEvent>,
+    /// On a shared daemon.
+    pub group: Option<String>,
     pub mail_to: Option<String>,
     pub on_end: Option<Bytes>,
     /// It is another user's, so what it runs and where is left out.

@@ -111,6 +111,15 @@ impl Document {
         [(Section::Site, &self.site)].into_iter().chain(queues).chain(complexes)
     }
 
+    /// With the name of its section counted for each key, as differences and problems repeat it.
+    pub fn bytes(&self) -> usize {
+        let named = self.queues.iter().chain(&self.complexes).map(|(name, table)| (name.len(), table));
+        let size = |(name, table): (usize, &Table)| {
+            name + table.iter().map(|(key, text)| name + key.len() + text.len()).sum::<usize>()
+        };
+        named.chain([(0, &self.site)]).map(size).sum()
+    }
+
     pub fn table(&self, section: &Section) -> Option<&Table> {
         match section {
             Section::Site => Some(&self.site),

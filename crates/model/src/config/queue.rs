@@ -84,20 +84,24 @@ impl Queue {
         Err(Refusal::forbidden(format!("{} may not use queue {}", account.name, self.name)))
     }
 
-    /// The terms that a job has here: what it asked for, and the defaults for the rest.
-    pub fn fit(&self, settings: &Settings, asked: &Amounts) -> Result<Settings, Refusal> {
-        let mut amounts = self.default.clone();
-        amounts.extend(asked.clone());
+    pub fn check_maximums(&self, asked: &Amounts) -> Result<(), Refusal> {
         for (measure, &most) in &self.max {
-            let wanted = match amounts.get(measure) {
+            let wanted = match asked.get(measure) {
                 Some(0) if *measure == Measure::Time => "no time limit".into(),
                 Some(&amount) if amount > most => measure.describe(amount),
                 _ => continue,
             };
-            let (name, allowed, option) = (&self.name, measure.describe(most), measure.option(most));
-            let message = format!("the job asks for {wanted}, and queue {name} allows {allowed}; use {option} or less");
+            let (name, allowed, advice) = (&self.name, measure.describe(most), measure.advice(most));
+            let message = format!("the job asks for {wanted}, and queue {name} allows {allowed}; {advice}");
             return Err(Refusal::invalid(message));
         }
+        Ok(())
+    }
+
+    /// The terms that a job has here: what it asked for, and the defaults for the rest.
+    pub fn terms(&self, settings: &Settings, asked: &Amounts) -> Settings {
+        let mut amounts = self.default.clone();
+        amounts.extend(asked.clone());
         let amount = |measure| amounts.get(&measure).copied();
         let resources = amounts.iter().filter_map(|(measure, &count)| match measure {
             Measure::Resource(name) if count > 0 => Some((name.clone(), count as u32)),
@@ -112,11 +116,11 @@ impl Queue {
             ..extras.clone()
         };
         let time = amount(Measure::Time).or(self.max.get(&Measure::Time).copied());
-        Ok(Settings {
+        Settings {
             demand: Demand::new(amount(Measure::Cpus).unwrap_or(1) as u32, extras),
             time_limit: time.filter(|millis| *millis > 0).map(Duration::from_millis),
             ..settings.clone()
-        })
+        }
     }
 
     /// The limits that hold for a job which asked for these.

@@ -74,7 +74,11 @@ impl Reader {
                     self.config.caps.extend(most.map(|most| Cap { over: section.clone(), per, measure, most }));
                 }),
                 None => other(&mut self.config, key, text).and_then(|is_known| {
-                    let hint = || Key::nearest(section, key).map(|near| format!("; did you mean {near}?"));
+                    let is_of_queue = || Key::nearest(&Section::Queue(String::new()), key).as_ref() == Some(key);
+                    let hint = || match is_of_queue() {
+                        true => Some("; it is a setting of a queue".into()),
+                        false => Key::nearest(section, key).map(|near| format!("; did you mean {near}?")),
+                    };
                     let unknown = || format!("there is no such setting{}", hint().unwrap_or_default());
                     is_known.then_some(()).ok_or_else(|| Refusal::invalid(unknown()))
                 }),
@@ -145,7 +149,7 @@ impl Reader {
         let mail = &self.config.mail;
         let unused = match (&mail.smtp, &mail.user, &mail.password_file) {
             (Some(_), ..) if mail.sendmail.is_some() => {
-                Some(("mail.sendmail", "mail.smtp is set, and takes its place"))
+                Some(("mail.sendmail", "it cannot stand beside mail.smtp; `qyard config unset` removes one of them"))
             }
             (_, Some(_), None) | (None, Some(_), _) => Some(("mail.user", "it needs mail.smtp and mail.password-file")),
             (_, None, Some(_)) => Some(("mail.password-file", "it needs mail.user")),
@@ -312,7 +316,9 @@ fn people(text: &str) -> Result<People> {
 }
 
 fn queues(config: &Config, text: &str) -> Result<Vec<QueueId>> {
-    let missing = |name: &str| Refusal::not_found(format!("there is no queue {}", printable(name.as_bytes())));
+    let missing = |name: &str| {
+        Refusal::not_found(format!("it names {}, and there is to be no such queue", printable(name.as_bytes())))
+    };
     items(text).map(|name| config.by_name.get(name).copied().ok_or_else(|| missing(name))).collect()
 }
 

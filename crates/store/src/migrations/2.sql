@@ -32,11 +32,11 @@ CREATE VIEW keeping (owner, job, bytes) AS SELECT NULL, NULL, NULL;
 
 CREATE TRIGGER keep INSTEAD OF INSERT ON keeping BEGIN
     INSERT INTO kept VALUES (coalesce(new.owner, (SELECT owner FROM jobs WHERE id = new.job), 0), new.bytes)
-    ON CONFLICT DO UPDATE SET bytes = bytes + excluded.bytes;
+    ON CONFLICT DO UPDATE SET bytes = max(0, min(bytes + excluded.bytes, 1 << 62));
 END;
 
 INSERT INTO keeping
-SELECT NULL, job, sum(stdout_bytes + stderr_bytes) FROM endings WHERE stdout_bytes + stderr_bytes > 0 GROUP BY job
+SELECT NULL, job, min(stdout_bytes + stderr_bytes, 1 << 49) FROM endings WHERE stdout_bytes + stderr_bytes > 0
 UNION ALL SELECT owner, NULL, length(content) FROM blobs
 UNION ALL SELECT NULL, job, length(content) FROM lines
 UNION ALL SELECT NULL, job, length(spec) FROM specs WHERE length(spec) > 4096;
@@ -45,7 +45,7 @@ CREATE TRIGGER output_kept AFTER INSERT ON endings WHEN new.stdout_bytes + new.s
     INSERT INTO keeping VALUES (NULL, new.job, new.stdout_bytes + new.stderr_bytes);
 END;
 CREATE TRIGGER output_gone AFTER DELETE ON endings WHEN old.stdout_bytes + old.stderr_bytes > 0 BEGIN
-    INSERT INTO keeping VALUES (NULL, old.job, -old.stdout_bytes - old.stderr_bytes);
+    INSERT INTO keeping VALUES (NULL, old.job, -min(old.stdout_bytes + old.stderr_bytes, 1 << 49));
 END;
 CREATE TRIGGER blob_kept AFTER INSERT ON blobs BEGIN
     INSERT INTO keeping VALUES (new.owner, NULL, length(new.content));
