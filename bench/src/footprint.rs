@@ -114,7 +114,7 @@ pub(crate) fn long_queue(bench: &Bench) -> Result<()> {
 
 pub(crate) fn idle(bench: &Bench) -> Result<()> {
     let watched = Duration::from_secs(if bench.quick { 2 } else { 20 });
-    let (mut sizes, mut wakeups) = (Vec::new(), Vec::new());
+    let [mut sizes, mut own_sizes, mut wakeups] = [const { Vec::new() }; 3];
     for kind in bench.kinds().filter(|kind| *kind != Kind::TaskSpooler) {
         let system = System::start(bench, kind, USUAL)?;
         let submit = system.submit("sleep 0.2");
@@ -128,8 +128,10 @@ pub(crate) fn idle(bench: &Bench) -> Result<()> {
         std::thread::sleep(watched);
         wakeups.push((kind.name(), switches() - before));
         sizes.push((kind.name(), resident_kib(&system)? / 1024.0));
+        own_sizes.push((kind.name(), sum_of("RssAnon", pids.iter().map(|pid| format!("/proc/{pid}/status"))) / 1024.0));
     }
     print("Idle after two jobs: resident memory of the daemon and its children", "MiB", &sizes);
+    print("Of that, what is not pages of the program or its libraries", "MiB", &own_sizes);
     print(&format!("Wake-ups in {} seconds", watched.as_secs()), "", &wakeups);
     Ok(())
 }

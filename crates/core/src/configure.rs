@@ -34,7 +34,7 @@ impl Core {
         self.whole = Pool::new(capacity);
         self.lanes.reset(self.whole.clone(), config.clone());
         self.lanes.free.barred_gpus.clone_from(&self.gpu_watch.busy);
-        self.has_access_lists = config.has_access_lists();
+
         self.config = config;
         self.ready = Default::default();
         self.reservations.clear();

@@ -80,7 +80,7 @@ pub struct Award {
 
 pub struct Core {
     config: Arc<Config>,
-    has_access_lists: bool,
+
     users: users::Users,
     routes: routing::Routes,
     /// How many jobs hold a reservation for each thing that the host is short of.

@@ -28,7 +28,6 @@ impl Core {
     ) -> Result<Self, Refusal> {
         let whole = Pool::new(capacity);
         let mut core = Self {
-            has_access_lists: config.has_access_lists(),
             config: config.clone(),
             users: Default::default(),
             routes: Default::default(),

@@ -103,7 +103,7 @@ impl Core {
             return false;
         };
         let Some(pipe) = self.pipe_of(job).cloned() else { return false };
-        if self.has_access_lists && !self.users.is_fresh(job.owner, now) {
+        if self.config.has_access_lists && !self.users.is_fresh(job.owner, now) {
             let awaiting = self.routes.awaiting.entry(job.owner).or_default();
             self.effects.extend(awaiting.is_empty().then_some(Effect::LookUp(job.owner)));
             awaiting.insert(id);

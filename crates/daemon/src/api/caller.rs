@@ -28,7 +28,7 @@ impl FromRequestParts<Arc<Site>> for Caller {
         let Peer(user, group) = *parts.extensions.get().expect("every request is given its peer");
         let config = site.setup().config.clone();
         // The owner gets on even while the directory does not answer.
-        let account = match user == site.owner && (user == UserId::ROOT || !config.has_access_lists()) {
+        let account = match user == site.owner && (user == UserId::ROOT || !config.has_access_lists) {
             true => Arc::new(Account::nameless(user, group)),
             false => site.directory.account(user).await?,
         };

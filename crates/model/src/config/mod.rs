@@ -25,6 +25,7 @@ pub struct Config {
     by_name: BTreeMap<String, QueueId>,
     pub queue_names: QueueNames,
     pub caps: Vec<Cap>,
+    pub has_access_lists: bool,
     pub managers: People,
     pub operators: People,
     pub host: Host,
@@ -48,11 +49,16 @@ impl QueueNames {
         self.0.iter().position(|known| known == name).map(|at| QueueId(at as u32 + 1))
     }
 
-    fn id_or_new(&mut self, name: &str) -> QueueId {
-        self.id(name).unwrap_or_else(|| {
-            self.0.push(name.into());
-            QueueId(self.0.len() as u32)
-        })
+    /// The ids of these queues, with new ones for those that have none.
+    fn ids<'a>(&mut self, names: impl Iterator<Item = &'a str>) -> BTreeMap<String, QueueId> {
+        let known: BTreeMap<_, _> = self.0.iter().cloned().zip(1..).collect();
+        let mut id = |name: &str| {
+            known.get(name).copied().unwrap_or_else(|| {
+                self.0.push(name.into());
+                self.0.len() as u32
+            })
+        };
+        names.map(|name| (name.into(), QueueId(id(name)))).collect()
     }
 }
 
@@ -134,10 +140,6 @@ impl Config {
     pub fn no_more_kept(&self) -> String {
         let most = crate::units::format_size(self.keep_per_user.unwrap_or(0));
         format!("the daemon keeps no more than {most} of output and scripts; `qyard prune` makes room, and -o saves it")
-    }
-
-    pub fn has_access_lists(&self) -> bool {
-        self.queues.values().any(Queue::has_access_list)
     }
 
     /// Of anyone but the daemon's owner.

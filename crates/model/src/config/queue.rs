@@ -72,10 +72,6 @@ impl Default for Pipe {
 }
 
 impl Queue {
-    pub fn has_access_list(&self) -> bool {
-        self.allow.is_some() || self.deny != People::default()
-    }
-
     pub fn check_access(&self, account: &Account) -> Result<(), Refusal> {
         let is_listed = self.allow.as_ref().is_none_or(|allow| allow.include(account)) && !self.deny.include(account);
         if is_listed || account.user == UserId::ROOT {

@@ -30,8 +30,8 @@ impl Config {
             return Err(vec![Problem::new(&Section::Site, None, message)]);
         }
         // The jobs of the first stores are all in the queue with the first id.
-        queue_names.id_or_new(DEFAULT_QUEUE);
-        let by_name = document.queues.keys().map(|name| (name.clone(), queue_names.id_or_new(name))).collect();
+        queue_names.ids([DEFAULT_QUEUE].into_iter());
+        let by_name = queue_names.ids(document.queues.keys().map(String::as_str));
         let mut reader = Reader { config: Self { by_name, queue_names, ..Self::default() }, problems: Vec::new() };
         reader.names(document);
         document.queues.iter().for_each(|(name, table)| reader.queue(name, table));
@@ -124,6 +124,7 @@ impl Reader {
                 self.problems.push(Problem::new(&section, Some(&format!("default.{measure}")), message));
             }
         }
+        self.config.has_access_lists |= queue.allow.is_some() || queue.deny != People::default();
         self.config.queues.insert(self.config.by_name[name], queue);
     }
 
