@@ -205,6 +205,10 @@ impl Ready {
         }
     }
 
+    pub(crate) fn group_count(&self) -> usize {
+        self.groups.len()
+    }
+
     /// The next job to look at.
     pub(crate) fn first(&self) -> Option<JobId> {
         self.lineup.first()

@@ -62,7 +62,9 @@ impl Core {
         self.reservations.clear();
         let (mut blocked, mut depths) = (Vec::new(), BTreeMap::<Gate, usize>::new());
         let (quick, mut followers) = (self.lanes.quick(), 0);
-        while let Some(id) = self.ready.first() {
+        // Groups wake one another, so the pass is held to a few looks at each.
+        let mut refusals_left = self.ready.group_count() * 4 + MOST_FOLLOWERS;
+        while let Some(id) = self.ready.first().filter(|_| refusals_left > 0) {
             let job = &self.jobs[&id].job;
             if quick.iter().any(|shepherd| self.is_overdue(now, *shepherd, Some(job))) {
                 break;
@@ -81,6 +83,7 @@ impl Core {
                 Err(denial) if denial.gate == Gate::Short(Shortage::Cpus) && self.lanes.free.cpus <= 0 => break,
                 Err(denial) => denial,
             };
+            refusals_left -= 1;
             let mut stays_awake = false;
             if gate.is_of_host() && !self.ready.is_passed(&shape) {
                 let depth = depths.entry(gate.clone()).or_default();
