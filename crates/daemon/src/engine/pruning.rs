@@ -24,7 +24,7 @@ impl Engine {
         self.store.scan(&selected.ranges, &chosen.filter, |listed| {
             let (id, state) = (listed.job.id, listed.job.state);
             match selected.named.get(&id) {
-                _ if !chosen.may(Role::Manager, &listed.job) => refused.push(not_yours("prune", id)),
+                _ if !chosen.actor.may(Role::Manager, listed.job.owner) => refused.push(not_yours("prune", id)),
                 Some(scope) if !scope.is_whole() => {
                     refused.push(Refusal::invalid(format!("job {id} can only be pruned whole")))
                 }

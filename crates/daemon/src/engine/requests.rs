@@ -9,7 +9,7 @@ use std::sync::Arc;
 use qyard_core::{Actor, Command, Core, Modification, NewJob, Ticket};
 use qyard_model::api::{Action, After, Amendment, ControlResult, JobOptions, Submission};
 use qyard_model::config::Config;
-use qyard_model::ledger::{Dependency, Job, Scope};
+use qyard_model::ledger::{Dependency, Scope};
 use qyard_model::{
     Account, Bytes, Environment, GroupId, JobId, JobRef, Limit, Measure, Refusal, Role, Target, Tasks, Time, UserId,
     limits,
@@ -78,13 +78,6 @@ pub(crate) struct Chosen {
     pub(crate) actor: Actor,
     pub(crate) ids: Vec<Target>,
     pub(crate) filter: Filter,
-}
-
-impl Chosen {
-    /// Whether the job is the caller's own, or the caller has that role.
-    pub(super) fn may(&self, role: Role, job: &Job) -> bool {
-        self.actor.may(role, job.owner)
-    }
 }
 
 pub(super) fn not_yours(verb: &str, job: JobId) -> Refusal {
@@ -190,7 +183,7 @@ fn translate(
     let unfinished = selected.named.is_empty() && !matches!(action, Action::Retry(_));
     let (mut scopes, mut refused) = (Vec::new(), selected.refused.clone());
     store.scan(&selected.ranges, &Filter { unfinished, ..chosen.filter.clone() }, |listed| {
-        match chosen.may(role, &listed.job) {
+        match chosen.actor.may(role, listed.job.owner) {
             true => scopes.push(selected.scope(listed.job.id)),
             false => refused.push(not_yours(verb, listed.job.id)),
         }

@@ -93,9 +93,7 @@ impl JobOptions {
             Some(_) => return Err(Refusal::invalid("a time limit lies between 0 and 100 years")),
         };
 
-        if self.retries > Some(limits::RETRIES) {
-            return Err(Refusal::invalid(format!("retries are over the limit of {}", limits::RETRIES)));
-        }
+        limits::check_count("retries", self.retries.unwrap_or(0) as usize, limits::RETRIES as usize)?;
         Ok(Settings {
             priority: self.priority.unwrap_or(base.priority),
             demand: self.demand(&base.demand)?,
@@ -165,9 +163,7 @@ impl JobOptions {
         } else if self.gpu_model.is_some() {
             return Err(Refusal::invalid("a GPU model needs a number of GPUs"));
         }
-        if extras.resources.len() + extras.classes.len() > limits::LABELS {
-            return Err(Refusal::invalid(format!("resources and classes are over the limit of {}", limits::LABELS)));
-        }
+        limits::check_count("resources and classes", extras.resources.len() + extras.classes.len(), limits::LABELS)?;
         extras
             .resources
             .keys()

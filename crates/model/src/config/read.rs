@@ -25,10 +25,8 @@ impl Config {
         mut queue_names: QueueNames,
         is_shared: bool,
     ) -> std::result::Result<Self, Vec<Problem>> {
-        if document.queues.len() + document.complexes.len() > limits::QUEUES {
-            let message = format!("queues and complexes are over the limit of {}", limits::QUEUES);
-            return Err(vec![Problem::new(&Section::Site, None, message)]);
-        }
+        limits::check_count("queues and complexes", document.queues.len() + document.complexes.len(), limits::QUEUES)
+            .map_err(|refusal| vec![Problem::new(&Section::Site, None, refusal)])?;
         // The jobs of the first stores are all in the queue with the first id.
         queue_names.ids([DEFAULT_QUEUE].into_iter());
         let by_name = queue_names.ids(document.queues.keys().map(String::as_str));
