@@ -12,17 +12,22 @@ mod text;
 mod when;
 
 use clap::{Parser, Subcommand};
-use commands::{config, control, daemon, doctor, list, logs, prune, queue, run, service, show, submit, wait, why};
+use commands::{
+    cluster, config, control, daemon, doctor, hosts, list, logs, prune, queue, run, service, show, submit, wait, why,
+};
 
 /// A batch queue that needs no set-up. With no command, shows the jobs and what is free.
 #[derive(Parser)]
-#[command(name = "qyard", version, args_conflicts_with_subcommands = true, after_help = AFTER_HELP)]
+#[command(name = "qyard", version,  after_help = AFTER_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     /// Print the overview as JSON
     #[arg(long)]
     json: bool,
+    /// Send the command to this host of the cluster
+    #[arg(long, global = true, value_name = "HOST", display_order = 900)]
+    host: Option<qyard_model::HostName>,
 }
 
 const AFTER_HELP: &str = "\
@@ -31,7 +36,8 @@ Get started:
   qyard logs last -f                   follow its output
   qyard wait --all                     wait until everything has ended
 
-An ID is 12, a range 12-20, an array task 12_3 or 12_3-7, or last.";
+An ID is 12, a range 12-20, an array task 12_3 or 12_3-7, or last. In a cluster,
+12.host is a job in that host's own queues.";
 
 #[derive(Subcommand)]
 #[command(defer = true)]
@@ -80,6 +86,14 @@ enum Command {
     /// Show or change the configuration
     #[command(subcommand)]
     Config(config::Command),
+    /// Start, join or leave a cluster of hosts
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// List the hosts, and what is free on each
+    Hosts(hosts::Args),
+    /// Drain, resume or forget hosts
+    #[command(subcommand)]
+    Host(hosts::Command),
     /// Run the daemon in the foreground
     Serve(daemon::ServeArgs),
     /// Show what is enforced on this host, and how to get more
@@ -135,7 +149,14 @@ fn main() -> ExitStatus {
 
 fn dispatch(cli: Cli) -> anyhow::Result<ExitStatus> {
     use qyard_model::api::Action;
+    cli.host.into_iter().for_each(|host| _ = session::HOST.set(host));
     let Some(command) = cli.command else { return list::overview(cli.json) };
+    anyhow::ensure!(!cli.json, Usage("put --json after the command".into()));
+    let is_of_this_machine = matches!(command, Command::Serve(_) | Command::Service(_));
+    anyhow::ensure!(
+        cli.host.is_none() || !is_of_this_machine,
+        Usage("that command is run on the host itself, without --host".into())
+    );
     match command {
         Command::Submit(args) => submit::main(args),
         Command::Run(args) => run::main(args),
@@ -154,6 +175,9 @@ fn dispatch(cli: Cli) -> anyhow::Result<ExitStatus> {
         Command::Move(args) => control::move_jobs(args),
         Command::Queue(command) => queue::main(command),
         Command::Complex(command) => queue::complex(command),
+        Command::Cluster(command) => cluster::main(command),
+        Command::Hosts(args) => hosts::list(args),
+        Command::Host(command) => hosts::change(command),
         Command::Config(command) => config::main(command),
         Command::Service(command) => service::main(command),
         Command::Retry(args) => control::retry(args),

@@ -10,7 +10,7 @@ use crate::Usage;
 
 #[derive(clap::Args)]
 pub(crate) struct Jobs {
-    /// 12, 12-20, an array task 12_3 or 12_3-7, or last
+    /// 12, 12-20, an array task 12_3 or 12_3-7, 12.host, or last
     #[arg(value_name = "ID", value_delimiter = ',')]
     pub(crate) ids: Vec<Target>,
     /// All of your jobs
@@ -61,4 +61,12 @@ pub(crate) fn required(selection: Selection) -> Result<Selection, Usage> {
     } else {
         Ok(selection)
     }
+}
+
+/// One for each home that the ids name.
+pub(crate) fn by_home(mut selection: Selection) -> Vec<Selection> {
+    let mut ids = std::mem::take(&mut selection.ids);
+    ids.sort_by_key(|id| id.host);
+    let parts = ids.chunk_by(|a, b| a.host == b.host).map(|ids| Selection { ids: ids.into(), ..selection.clone() });
+    if ids.is_empty() { vec![selection] } else { parts.collect() }
 }

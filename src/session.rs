@@ -1,12 +1,13 @@
 //! A command's way to the daemon: starting one if need be, and outlasting its restarts.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use qyard_client::{Client, Error};
 use qyard_host::{Home, background};
 use qyard_model::api::TaskQuery;
-use qyard_model::{JobRef, Target};
+use qyard_model::{HostName, JobRef, RefusalKind, Target};
 
 /// A command that has been waiting leaves whoever stopped the daemon this long to start the next.
 const RESTART_GRACE: Duration = Duration::from_secs(1);
@@ -15,14 +16,54 @@ const SHARED_RESTART: Duration = Duration::from_secs(300);
 /// Losses in a row, each soon after the one before, after which a command gives up.
 const MOST_QUICK_LOSSES: u32 = 20;
 
+/// How long a command that may have been carried out tries to find out, once the host that it was for is gone.
+const HOST_RESTART: Duration = Duration::from_secs(5);
+const HOST_RETRY_EVERY: Duration = Duration::from_millis(200);
+
+/// From `--host`, which holds for all of the command.
+pub(crate) static HOST: OnceLock<HostName> = OnceLock::new();
+
 pub(crate) struct Session {
     home: Home,
+    host: Option<HostName>,
+    /// How long it waits for another host to come back.
+    patience: Duration,
+    has_been_answered: bool,
     client: Option<Client>,
 }
 
 impl Session {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self { home: Home::find()?, client: None })
+        Ok(Self {
+            home: Home::find()?,
+            host: HOST.get().copied(),
+            patience: HOST_RESTART,
+            has_been_answered: false,
+            client: None,
+        })
+    }
+
+    /// For a command that lasts as long as a job, and so outlasts a restart of another host too.
+    pub(crate) fn patient() -> Result<Self> {
+        Ok(Self { patience: SHARED_RESTART, ..Self::new()? })
+    }
+
+    /// For the host itself, whatever `--host` says.
+    pub(crate) fn at(self, host: HostName) -> Self {
+        Self { host: Some(host), ..self }
+    }
+
+    /// Takes the host off `queue@host`, and goes there.
+    pub(crate) fn follow(&mut self, queue: &mut Option<String>) -> Result<()> {
+        if let Some((name, host)) = queue.as_ref().and_then(|queue| queue.split_once('@')) {
+            let host = host.parse()?;
+            anyhow::ensure!(
+                self.host.is_none_or(|own| own == host),
+                crate::Usage(format!("the queue is on {host}, and --host names another"))
+            );
+            (self.host, *queue) = (Some(host), Some(name.into()));
+        }
+        Ok(())
     }
 
     pub(crate) fn home(&self) -> &Home {
@@ -34,12 +75,13 @@ impl Session {
         &mut self,
         request: impl FnOnce(&mut Client) -> Result<T, E>,
     ) -> Result<T> {
-        let mut client = match self.client.take() {
+        let client = match self.client.take() {
             Some(client) => client,
             None => Client::new(background::connect_or_start(&self.home)?),
         };
+        let mut client = client.for_host(self.host);
         let value = request(&mut client).map_err(Into::into)?;
-        self.client = Some(client);
+        (self.client, self.has_been_answered) = (Some(client), true);
         Ok(value)
     }
 
@@ -48,13 +90,27 @@ impl Session {
         &mut self,
         mut request: impl FnMut(&mut Client) -> Result<T, E>,
     ) -> Result<T> {
-        let mut quick_losses = 0;
+        let (mut quick_losses, mut lost_at, mut has_told) = (0, None, false);
         loop {
             let began = Instant::now();
             match self.once(&mut request) {
                 Err(error)
+                    if is_unreachable(&error)
+                        && (lost_at.is_some() || self.patience > HOST_RESTART && self.has_been_answered) =>
+                {
+                    let waited = lost_at.get_or_insert(began).elapsed();
+                    if waited > self.patience {
+                        return Err(error.context("the command may or may not have been carried out"));
+                    }
+                    if waited > HOST_RESTART && !std::mem::replace(&mut has_told, true) {
+                        crate::terminal::say(format_args!("{error}; waiting for it to come back"));
+                    }
+                    std::thread::sleep(HOST_RETRY_EVERY);
+                }
+                Err(error)
                     if matches!(error.downcast_ref(), Some(Error::Lost(_))) && quick_losses < MOST_QUICK_LOSSES =>
                 {
+                    lost_at = Some(Instant::now());
                     quick_losses = if began.elapsed() < RESTART_GRACE / 4 { quick_losses + 1 } else { 0 };
                     self.await_successor(if self.home.is_shared() {
                         if quick_losses == 0 { SHARED_RESTART } else { SHARED_RESTART / 10 }
@@ -87,6 +143,10 @@ impl Session {
             return Ok(target);
         }
         let first = self.ask(|client| client.tasks(target, TaskQuery { limit: Some(1), ..TaskQuery::default() }))?;
-        Ok(Target { jobs: first.first().map_or(target.jobs, |task| task.id.jobs), ..target })
+        Ok(first.first().map_or(target, |task| Target { indices: target.indices, ..task.id }))
     }
+}
+
+fn is_unreachable(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Refused(refusal)) if refusal.kind == RefusalKind::Unreachable)
 }

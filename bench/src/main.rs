@@ -2,6 +2,7 @@
 
 mod footprint;
 mod report;
+mod scale;
 mod sharing;
 mod shell;
 mod speed;
@@ -26,7 +27,7 @@ struct Bench {
 
 type Case = fn(&Bench) -> Result<()>;
 
-const CASES: [(&str, Case); 9] = [
+const CASES: [(&str, Case); 10] = [
     ("array", speed::array),
     ("loop", speed::submit_loop),
     ("latency", speed::latency),
@@ -36,6 +37,7 @@ const CASES: [(&str, Case); 9] = [
     ("idle", footprint::idle),
     ("shared", sharing::array),
     ("blocked", sharing::blocked),
+    ("scale", scale::head),
 ];
 
 impl Bench {

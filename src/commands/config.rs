@@ -117,8 +117,16 @@ impl Keys {
 
 impl Manner {
     pub(super) fn edit(&self, edits: impl Iterator<Item = (Section, Edit)>) -> Result<ExitStatus> {
-        let request = Reconfiguration { replace: None, edits: edits.collect(), dry_run: self.dry_run };
-        let result = Session::new()?.once(|client| client.reconfigure(&request))?;
+        let (mut session, mut edits) = (Session::new()?, Vec::from_iter(edits));
+        for (section, _) in &mut edits {
+            if let Section::Queue(name) = section {
+                let mut queue = Some(std::mem::take(name));
+                session.follow(&mut queue)?;
+                *name = queue.unwrap_or_default();
+            }
+        }
+        let request = Reconfiguration { replace: None, edits, dry_run: self.dry_run };
+        let result = session.once(|client| client.reconfigure(&request))?;
         self.report(&result, result.problems.iter().map(ToString::to_string).collect())
     }
 

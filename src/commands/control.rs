@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use qyard_model::api::{Action, Control, JobOptions, Retry, Selection};
+use qyard_model::api::{Action, Control, ControlResult, JobOptions, Retry, Selection};
 use qyard_model::units::counted;
-use qyard_model::{JobId, JobRef, State, Target};
+use qyard_model::{HostName, JobId, JobRef, State, Target};
 
 use crate::ExitStatus;
 use crate::selection::{self, Jobs, States};
@@ -87,11 +87,16 @@ pub(crate) fn retry(mut args: RetryArgs) -> Result<ExitStatus> {
 }
 
 pub(crate) fn move_jobs(args: MoveArgs) -> Result<ExitStatus> {
+    anyhow::ensure!(
+        !args.destination.contains('@'),
+        Usage("a job moves only among the queues of its home; a pipe queue there can lead to another host".into())
+    );
     main(args.common, Action::Move(args.destination))
 }
 
 pub(crate) fn modify(args: ModifyArgs) -> Result<ExitStatus> {
     let mut options = args.options.into_api()?;
+    crate::submission::prepare_for_travel(&qyard_host::Home::find()?, &mut options)?;
     options.after = options.after.or(args.no_dependencies.then(Vec::new));
     anyhow::ensure!(
         options != JobOptions::default(),
@@ -101,16 +106,24 @@ pub(crate) fn modify(args: ModifyArgs) -> Result<ExitStatus> {
     carry_out(Control { jobs, action: Action::Modify(Box::new(options)) }, args.json)
 }
 
-fn carry_out(control: Control, json: bool) -> Result<ExitStatus> {
+fn carry_out(Control { mut jobs, action }: Control, json: bool) -> Result<ExitStatus> {
     let mut session = Session::new()?;
+    session.follow(&mut jobs.queue)?;
+    let mut status = crate::SUCCESS;
+    for jobs in selection::by_home(jobs) {
+        status = status.max(carry_out_at_home(&mut session, Control { jobs, action: action.clone() }, json)?);
+    }
+    Ok(status)
+}
+
+fn carry_out_at_home(session: &mut Session, control: Control, json: bool) -> Result<ExitStatus> {
     let result = match control.action {
         // Made twice, a retry could run a quick job twice.
         Action::Retry(_) => session.once(|client| client.control(&control))?,
         _ => session.ask(|client| client.control(&control))?,
     };
-    let is_lingering = control.action == Action::Cancel
-        && !result.changed.is_empty()
-        && !have_ended(&mut session, &control, &result.changed);
+    let is_lingering =
+        control.action == Action::Cancel && !result.changed.is_empty() && !have_ended(session, &control, &result);
     let verb = match control.action {
         Action::Cancel => "cancelled",
         Action::Hold => "held",
@@ -128,10 +141,10 @@ fn carry_out(control: Control, json: bool) -> Result<ExitStatus> {
         let revived = if result.revived.is_empty() {
             String::new()
         } else {
-            format!(", and brought back {}", name(&result.revived))
+            format!(", and brought back {}", name(&result.revived, result.host))
         };
         let lingering = if is_lingering { "; what still runs is killed within 5 seconds" } else { "" };
-        terminal::say(format_args!("{verb} {tasks}{}{revived}{lingering}", name(&result.changed)));
+        terminal::say(format_args!("{verb} {tasks}{}{revived}{lingering}", name(&result.changed, result.host)));
     } else if result.refused.is_empty() {
         let whose = match session.home().is_shared() && control.jobs.user.is_none() {
             true => "; without --user, filters and ranges select only your own jobs",
@@ -142,19 +155,24 @@ fn carry_out(control: Control, json: bool) -> Result<ExitStatus> {
     Ok(super::exit_for(&result.refused))
 }
 
-fn have_ended(session: &mut Session, control: &Control, changed: &[JobId]) -> bool {
+fn have_ended(session: &mut Session, control: &Control, ControlResult { changed, host, .. }: &ControlResult) -> bool {
     let is_partial = control.jobs.ids.iter().any(|id| id.indices.is_some());
-    let runs = JobId::runs(changed).map(|(first, last)| Target { jobs: JobRef::Range(first, last), indices: None });
+    let runs = JobId::runs(changed).map(|(first, last)| Target {
+        jobs: JobRef::Range(first, last),
+        indices: None,
+        host: *host,
+    });
     let ids = if is_partial { control.jobs.ids.clone() } else { runs.collect() };
     let jobs = Selection { ids, user: Some(Selection::ALL_USERS.into()), ..Selection::default() };
     session.once(|client| client.set_patience(CANCEL_PATIENCE).and_then(|()| client.wait(&jobs, |_| {}))).is_ok()
 }
 
-fn name(jobs: &[JobId]) -> String {
+fn name(jobs: &[JobId], host: Option<HostName>) -> String {
+    let id = |job: &JobId| Target { host, ..(*job).into() }.to_string();
     match jobs {
-        [job] => format!("job {job}"),
+        [job] => format!("job {}", id(job)),
         _ if jobs.len() <= 8 => {
-            format!("jobs {}", jobs.iter().map(JobId::to_string).collect::<Vec<_>>().join(", "))
+            format!("jobs {}", jobs.iter().map(id).collect::<Vec<_>>().join(", "))
         }
         _ => counted(jobs.len() as u64, "job"),
     }

@@ -45,6 +45,9 @@ pub(crate) struct ServeArgs {
     /// How long finished jobs and their output are kept; 30d by default
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     keep: Option<Duration>,
+    /// Where to listen for other hosts, once it is in a cluster
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    listen: Option<std::net::SocketAddr>,
     /// Take the options that the last `serve` had
     #[arg(long)]
     last_options: bool,
@@ -84,6 +87,7 @@ pub(crate) fn serve(args: ServeArgs) -> Result<ExitStatus> {
         classes: args.class.into_iter().collect(),
         scratch: scratch.map(Into::into),
         keep: args.keep,
+        listen: args.listen,
     };
     ensure!(
         !args.last_options || options == ServeOptions::default(),
@@ -96,8 +100,8 @@ pub(crate) fn serve(args: ServeArgs) -> Result<ExitStatus> {
 }
 
 pub(crate) fn main(command: Command) -> Result<ExitStatus> {
-    let home = Home::find()?;
-    let Some(mut client) = background::connect(&home)?.map(Client::new) else {
+    let (home, host) = (Home::find()?, crate::session::HOST.get().copied());
+    let Some(mut client) = background::connect(&home)?.map(|stream| Client::new(stream).for_host(host)) else {
         terminal::say(format_args!("no daemon is running for {}", home.root().display()));
         return Ok(u8::from(matches!(command, Command::Status { .. })));
     };
@@ -105,9 +109,11 @@ pub(crate) fn main(command: Command) -> Result<ExitStatus> {
         Command::Status { json: true } => terminal::print_json(&client.status()?)?,
         Command::Status { json: false } => print_status(&client.status()?)?,
         Command::Stop => {
+            let is_elsewhere = host.is_some()
+                && Client::new(background::connect_or_start(&home)?).status()?.host != client.status()?.host;
             let status = client.stop()?;
             ensure!(
-                background::wait_for_exit(status.pid)?,
+                is_elsewhere || background::wait_for_exit(status.pid)?,
                 "the daemon (pid {}) has not stopped; its log is {}",
                 status.pid,
                 status.log
@@ -131,7 +137,16 @@ fn print_status(status: &Status) -> io::Result<()> {
     if status.shared {
         writeln!(out, "shared   by all users; your role is {}", status.role)?;
     }
-    writeln!(out, "cpus      {cpus_in_use} of {cpus} in use")?;
+    if let Some(cluster) = &status.cluster {
+        let part = if cluster.is_head {
+            "its head".into()
+        } else {
+            format!("with the head {}, in the role {}", cluster.head, cluster.role)
+        };
+        writeln!(out, "cluster  {part}; it listens on {}", cluster.listen)?;
+        cluster.trouble.iter().try_for_each(|trouble| writeln!(out, "trouble  {trouble}"))?;
+    }
+    writeln!(out, "cpus       {cpus_in_use} of {cpus} in use")?;
     writeln!(out, "jobs     {unfinished_jobs} unfinished; finished ones are kept for {keep}")?;
     writeln!(out, "home     {home}\nlog      {log}")?;
     status.trouble.iter().try_for_each(|trouble| writeln!(out, "trouble  {trouble}"))

@@ -97,7 +97,11 @@ fn examine(status: &Status) -> Vec<Finding> {
         true => finding("users", "all, and each job runs as its owner", None),
         false => finding("users", "only you", Some("to share this host, run: sudo qyard service install")),
     });
-    if !status.shared && qyard_host::machine::may_end_at_logout() {
+    findings.extend(status.cluster.as_ref().map(|cluster| {
+        let well = format!("in touch, with a certificate until {}", terminal::local_time(cluster.certificate_ends_at));
+        finding("cluster", cluster.trouble.as_ref().unwrap_or(&well), None)
+    }));
+    if !status.shared && crate::session::HOST.get().is_none() && qyard_host::machine::may_end_at_logout() {
         findings.push(finding(
             "logout",
             "systemd may end the daemon and its jobs when you log out",

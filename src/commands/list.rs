@@ -4,13 +4,13 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
 use qyard_client::Client;
-use qyard_host::{accounts, machine};
+use qyard_host::{Home, accounts, machine};
 use qyard_model::api::{JobRow, Listing, Selection, TaskQuery, TaskRow};
 use qyard_model::units::{counted, format_duration, format_size};
-use qyard_model::{State, Tally, Target, Time};
+use qyard_model::{CLUSTER_QUEUE, DEFAULT_QUEUE, State, Tally, Target, Time};
 
 use crate::Usage;
-use crate::selection::{Jobs, States};
+use crate::selection::{self, Jobs, States};
 use crate::session::Session;
 use crate::terminal::{self, Table};
 use crate::{ExitStatus, SUCCESS};
@@ -34,13 +34,13 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitStatus> {
-    let jobs = args.jobs.selection(args.states.states);
-    let mut session = Session::new()?;
+    let (mut jobs, mut session) = (args.jobs.selection(args.states.states), Session::new()?);
+    session.follow(&mut jobs.queue)?;
     if args.tasks || jobs.ids.iter().any(|id| id.indices.is_some()) {
         return list_tasks(&mut session, jobs, args.json);
     }
     let latest_finished = jobs.is_empty().then_some(LATEST_FINISHED);
-    let listing = Listing { jobs, latest_finished };
+    let listing: Vec<_> = selection::by_home(jobs).into_iter().map(|jobs| Listing { jobs, latest_finished }).collect();
     if args.json {
         // Rows that are out cannot be taken back, so only a list that is yet to begin is asked for again.
         session.ask(|client| print_json_rows(client, &listing))?;
@@ -55,12 +55,16 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     Ok(SUCCESS)
 }
 
-fn print_json_rows(client: &mut Client, listing: &Listing) -> Result<()> {
-    let (mut lines, mut out) = (client.list(listing)?, BufWriter::with_capacity(64 << 10, io::stdout().lock()));
-    let mut separator = "[\n";
-    while let Some(line) = lines.next_line().map_err(|error| anyhow::anyhow!(error.to_string()))? {
-        out.write_all(std::mem::replace(&mut separator, ",\n").as_bytes())?;
-        out.write_all(line.as_bytes())?;
+fn print_json_rows(client: &mut Client, listings: &[Listing]) -> Result<()> {
+    let (mut out, mut separator) = (BufWriter::with_capacity(64 << 10, io::stdout().lock()), "[\n");
+    for listing in listings {
+        let mut lines = client
+            .list(listing)
+            .map_err(|error| if separator == "[\n" { error.into() } else { anyhow::anyhow!(error.to_string()) })?;
+        while let Some(line) = lines.next_line().map_err(|error| anyhow::anyhow!(error.to_string()))? {
+            out.write_all(std::mem::replace(&mut separator, ",\n").as_bytes())?;
+            out.write_all(line.as_bytes())?;
+        }
     }
     out.write_all(if separator == "[\n" { b"[]\n" } else { b"\n]\n" })?;
     Ok(out.flush()?)
@@ -72,38 +76,43 @@ fn elapsed(started_at: Option<Time>, ended_at: Option<Time>, now: Time) -> Strin
 
 fn job_table(
     client: &mut Client,
-    listing: &Listing,
+    listings: &[Listing],
     mut is_shown: impl FnMut(&JobRow) -> bool,
 ) -> qyard_client::Result<Table> {
-    let mut table = Table::new(&["ID", "NAME", "USER", "QUEUE", "STATE", "PRIO", "CPUS", "TIME", "NOTE", "COMMAND"]);
-    let (mut lines, now) = (client.list(listing)?, Time::now());
-    while let Some(line) = lines.next_line()? {
-        let job: JobRow = serde_json::from_str(line)?;
-        if is_shown(&job) {
-            let remark = terminal::remark(job.reason, job.exit_code, job.signal);
-            let note = job.tasks.map_or(remark, |tasks| array_note(&job, tasks));
-            let priority: &dyn std::fmt::Display = if job.priority == 0 { &"" } else { &job.priority };
-            let time = elapsed(job.started_at, job.ended_at, now);
-            table.add(
-                terminal::style_of(job.state),
-                &[
-                    &job.id,
-                    &job.name,
-                    &job.user,
-                    &job.queue,
-                    &job.state,
-                    priority,
-                    &job.cpus,
-                    &time,
-                    &note,
-                    &job.summary,
-                ],
-            );
+    let mut table =
+        Table::new(&["ID", "NAME", "USER", "QUEUE", "HOST", "STATE", "PRIO", "CPUS", "TIME", "NOTE", "COMMAND"]);
+    let (now, in_cluster) = (Time::now(), Home::find()?.cluster_sign().exists());
+    for listing in listings {
+        let mut lines = client.list(listing)?;
+        while let Some(line) = lines.next_line()? {
+            let job: JobRow = serde_json::from_str(line)?;
+            if is_shown(&job) {
+                let remark = terminal::remark(job.reason, job.exit_code, job.signal);
+                let note = job.tasks.map_or(remark, |tasks| array_note(&job, tasks));
+                let priority: &dyn std::fmt::Display = if job.priority == 0 { &"" } else { &job.priority };
+                let time = elapsed(job.started_at, job.ended_at, now);
+                table.add(
+                    terminal::style_of(job.state),
+                    &[
+                        &job.id,
+                        &job.name,
+                        &job.user,
+                        &job.queue,
+                        &job.host.as_deref().filter(|_| in_cluster).unwrap_or_default(),
+                        &job.state,
+                        priority,
+                        &job.cpus,
+                        &time,
+                        &note,
+                        &job.summary,
+                    ],
+                );
+            }
         }
     }
     let me = machine::user();
     table.drop_if_all("USER", &accounts::name_of(me).unwrap_or_else(|| me.0.to_string()));
-    table.drop_if_all("QUEUE", qyard_model::DEFAULT_QUEUE);
+    table.drop_if_all("QUEUE", if in_cluster { CLUSTER_QUEUE } else { DEFAULT_QUEUE });
     Ok(table)
 }
 
@@ -152,7 +161,8 @@ fn list_tasks(session: &mut Session, jobs: Selection, json: bool) -> Result<Exit
 }
 
 pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
-    let (mut table, now) = (Table::new(&["ID", "STATE", "TIME", "MEMORY", "ATTEMPT", "NOTE", "LINE"]), Time::now());
+    let (mut table, now) =
+        (Table::new(&["ID", "HOST", "STATE", "TIME", "MEMORY", "ATTEMPT", "NOTE", "LINE"]), Time::now());
     for task in tasks {
         let time = elapsed(task.started_at, task.ended_at, now);
         let memory = task.peak_memory_bytes.map(|bytes| format_size(bytes.unsigned_abs())).unwrap_or_default();
@@ -160,15 +170,25 @@ pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
         let note = terminal::remark(task.reason, task.exit_code, task.signal);
         table.add(
             terminal::style_of(task.state),
-            &[&task.id, &task.state, &time, &memory, &attempt, &note, &task.line.clone().unwrap_or_default()],
+            &[
+                &task.id,
+                &task.host.as_deref().unwrap_or_default(),
+                &task.state,
+                &time,
+                &memory,
+                &attempt,
+                &note,
+                &task.line.clone().unwrap_or_default(),
+            ],
         );
     }
+    table.drop_if_all("HOST", &machine::host_name());
     table
 }
 
 pub(crate) fn overview(json: bool) -> Result<ExitStatus> {
     let mut session = Session::new()?;
-    let listing = Listing { jobs: Selection::default(), latest_finished: Some(OVERVIEW_FINISHED) };
+    let listing = [Listing { jobs: Selection::default(), latest_finished: Some(OVERVIEW_FINISHED) }];
     let status = session.ask(Client::status)?;
     let (mut shown, mut unfinished) = (Vec::new(), Tally::default());
     let table = session.ask(|client| {
@@ -202,7 +222,11 @@ pub(crate) fn overview(json: bool) -> Result<ExitStatus> {
             .zip(capacity.resources.values())
             .map(|((name, free), all)| format!("{free} of {all} {name}")),
     );
-    writeln!(io::stdout(), "{}: {} free; {jobs}", status.host, room.join(", "))?;
+    if status.cluster.is_some() && crate::session::HOST.get().is_none() {
+        writeln!(io::stdout(), "{}; {jobs}", super::hosts::summary(&session.ask(Client::hosts)?))?;
+    } else {
+        writeln!(io::stdout(), "{}: {} free; {jobs}", status.host, room.join(", "))?;
+    }
     status.trouble.iter().for_each(terminal::say);
     if table.rows() == 0 {
         terminal::say("`qyard submit COMMAND` queues a job, and `qyard --help` lists the rest");

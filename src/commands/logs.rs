@@ -41,10 +41,11 @@ pub(super) enum Layout {
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitStatus> {
-    let mut session = Session::new()?;
+    let mut session = Session::patient()?;
     let detail = session.ask(|client| client.job(Target { indices: None, ..args.id }))?;
     let job = detail.job()?;
-    let id = Target { jobs: job.row.id.jobs, ..args.id };
+    anyhow::ensure!(!job.private, "job {} is another user's, so its output is not for you to read", job.row.id);
+    let id = Target { indices: args.id.indices, ..job.row.id };
     let stream = if args.stderr { Stream::Stderr } else { Stream::Stdout };
     let is_several = job.row.tasks.is_some() && id.indices.is_none_or(|(low, high)| low < high);
     let named_file = if args.stderr { &job.error } else { &job.output };

@@ -1,9 +1,11 @@
 //! One module for each command, or family of commands.
 
+pub(crate) mod cluster;
 pub(crate) mod config;
 pub(crate) mod control;
 pub(crate) mod daemon;
 pub(crate) mod doctor;
+pub(crate) mod hosts;
 pub(crate) mod list;
 pub(crate) mod logs;
 pub(crate) mod prune;

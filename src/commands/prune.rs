@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use qyard_model::Time;
-use qyard_model::api::Prune;
+use qyard_model::api::{Prune, Pruned};
 use qyard_model::units::{counted, parse_duration};
 
 use crate::ExitStatus;
@@ -26,9 +26,14 @@ pub(crate) struct Args {
 
 pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     args.jobs.all |= args.older_than.is_some() && args.jobs.ids.is_empty();
-    let jobs = selection::required(args.jobs.selection(args.states.states))?;
-    let prune = Prune { jobs, ended_before: args.older_than.map(|age| Time::now() - age) };
-    let pruned = Session::new()?.once(|client| client.prune(&prune))?;
+    let (mut jobs, mut session) = (selection::required(args.jobs.selection(args.states.states))?, Session::new()?);
+    session.follow(&mut jobs.queue)?;
+    let mut pruned = Pruned::default();
+    for jobs in selection::by_home(jobs) {
+        let prune = Prune { jobs, ended_before: args.older_than.map(|age| Time::now() - age) };
+        let part = session.once(|client| client.prune(&prune))?;
+        pruned = Pruned { jobs: pruned.jobs + part.jobs, refused: [pruned.refused, part.refused].concat() };
+    }
     if args.json {
         terminal::print_json(&pruned)?;
     } else if pruned.jobs > 0 || pruned.refused.is_empty() {

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use qyard_client::Client;
 use qyard_model::api::{QueueLoad, QueueRow};
 use qyard_model::config::{Edit, Section, Table as Settings};
-use qyard_model::printable;
+use qyard_model::{HostName, printable};
 
 use super::config::{self, Keys, Manner, keys_help};
 use crate::session::Session;
@@ -140,10 +140,29 @@ fn in_brief(settings: &Settings) -> String {
     printable(all.join(" ").as_bytes()).into_owned()
 }
 
+/// On a host that has joined a cluster, with those of the head that it has none of the name of.
+fn queues(host: Option<HostName>) -> Result<Vec<QueueRow>> {
+    let mut session = host.into_iter().fold(Session::new()?, Session::at);
+    let mut queues = session.ask(Client::queues)?;
+    let is_named = host.is_some() || crate::session::HOST.get().is_some();
+    if let Some(cluster) = session.ask(Client::status)?.cluster.filter(|cluster| !cluster.is_head && !is_named) {
+        let of_head =
+            session.at(cluster.head).ask(Client::queues).inspect_err(|error| terminal::say(error)).unwrap_or_default();
+        let default = of_head.iter().find(|queue| queue.is_default).map(|queue| queue.name.clone());
+        let own: Vec<_> = queues.iter().map(|queue| queue.name.clone()).collect();
+        queues.iter_mut().for_each(|queue| queue.is_default = false);
+        let shown =
+            of_head.into_iter().filter(|queue| !own.contains(&queue.name) || Some(&queue.name) == default.as_ref());
+        queues.extend(shown.map(|queue| QueueRow { host: Some(cluster.head.to_string()), ..queue }));
+    }
+    Ok(queues)
+}
+
 fn list(json: bool) -> Result<ExitStatus> {
-    let queues = Session::new()?.ask(Client::queues)?;
+    let queues = queues(None)?;
     let mut table = Table::new(&["QUEUE", "STATE", "PRIO", "RUNNING", "WAITING", "SETTINGS"]);
-    for queue @ QueueRow { name, priority, load, settings, .. } in &queues {
+    for queue @ QueueRow { name, host, priority, load, settings, .. } in &queues {
+        let name = &host.as_ref().map_or(name.clone(), |host| format!("{name}@{host}"));
         table.add(
             Style::new(),
             &[name, &standing(queue), priority, &load.running_tasks, &load.waiting_tasks, &in_brief(settings)],
@@ -158,6 +177,9 @@ fn list(json: bool) -> Result<ExitStatus> {
 }
 
 fn show(name: Option<&str>, json: bool) -> Result<ExitStatus> {
+    let (name, host) =
+        name.and_then(|name| name.split_once('@')).map_or((name, None), |(name, host)| (Some(name), Some(host)));
+    let host = host.map(str::parse).transpose()?;
     let is_it = |queue: &QueueRow| match name {
         Some(name) => queue.name == name || queue.aliases.iter().any(|alias| alias == name),
         None => queue.is_default,
@@ -168,7 +190,7 @@ fn show(name: Option<&str>, json: bool) -> Result<ExitStatus> {
             printable(name.unwrap_or("by default").as_bytes())
         )
     };
-    let queue = Session::new()?.ask(Client::queues)?.into_iter().find(is_it).ok_or_else(missing)?;
+    let queue = queues(host)?.into_iter().find(is_it).ok_or_else(missing)?;
     if json {
         terminal::print_json(&queue)?;
         return Ok(SUCCESS);

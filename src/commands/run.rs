@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use qyard_host::terminal::{PseudoTerminal, RawMode, copy_size_to, make_fifo};
 use qyard_model::api::{Action, Control, Selection, Submission};
-use qyard_model::{Input, JobId, State, Stream};
+use qyard_model::{Input, State, Stream, Target};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 use tempfile::TempDir;
@@ -37,12 +37,13 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
-    let mut session = Session::new()?;
+    let mut session = Session::patient()?;
     if args.pty {
         args.request.default_to_shell();
     }
     let is_input_spent = args.request.reads_standard_input();
     let mut submission = args.request.into_submission(session.home())?;
+    session.follow(&mut submission.queue)?;
     // Input can be read once, so only a job that runs once gets it.
     let runs_once =
         submission.array.is_none() && submission.lines.is_none() && submission.options.retries.unwrap_or(0) == 0;
@@ -87,15 +88,15 @@ fn pipe_input(submission: &mut Submission) -> Result<(TempDir, File)> {
     Ok((folder, handle))
 }
 
-fn cancel(job: JobId) {
+fn cancel(job: Target) {
     let control = Control { jobs: Selection::of(job), action: Action::Cancel };
-    if let Err(error) = Session::new().and_then(|mut session| session.ask(|client| client.control(&control))) {
+    if let Err(error) = Session::patient().and_then(|mut session| session.ask(|client| client.control(&control))) {
         terminal::say(format_args!("cannot cancel job {job}: {error:#}"));
     }
 }
 
 /// The first signal cancels the job, and is noted in the value returned. A second leaves at once.
-fn cancel_on(mut signals: Signals, job: JobId) -> Arc<AtomicI32> {
+fn cancel_on(mut signals: Signals, job: Target) -> Arc<AtomicI32> {
     let interruption = Arc::new(AtomicI32::new(0));
     let noted = interruption.clone();
     thread::spawn(move || {
@@ -109,17 +110,17 @@ fn cancel_on(mut signals: Signals, job: JobId) -> Arc<AtomicI32> {
     interruption
 }
 
-fn relay_output(submission: &Submission, job: JobId, interruption: &AtomicI32) -> Result<()> {
+fn relay_output(submission: &Submission, job: Target, interruption: &AtomicI32) -> Result<()> {
     if io::stderr().is_terminal() {
         thread::spawn(move || {
             thread::sleep(QUIET_FOR);
-            Session::new().and_then(|mut session| has_started(&mut session, job, true))
+            Session::patient().and_then(|mut session| has_started(&mut session, job, true))
         });
     }
     let relay = |stream, out: &mut dyn Write| {
-        let mut printer = Printer::new(job.into(), stream, Layout::Plain, out);
+        let mut printer = Printer::new(job, stream, Layout::Plain, out);
         (printer.follow, printer.has_every_attempt) = (true, true);
-        match printer.print(&mut Session::new()?, None) {
+        match printer.print(&mut Session::patient()?, None) {
             // As in a pipeline, a job whose reader has left is ended.
             Err(error) if terminal::is_closed_pipe(&error) => {
                 interruption.store(SIGPIPE, Ordering::Relaxed);
@@ -140,8 +141,8 @@ fn relay_output(submission: &Submission, job: JobId, interruption: &AtomicI32) -
 }
 
 /// Also true if it has ended without starting.
-fn has_started(session: &mut Session, job: JobId, tell_if_not: bool) -> Result<bool> {
-    let detail = session.ask(|client| client.job(job.into()))?;
+fn has_started(session: &mut Session, job: Target, tell_if_not: bool) -> Result<bool> {
+    let detail = session.ask(|client| client.job(job))?;
     let row = detail.job()?.row;
     let has_started = row.started_at.is_some() || row.state.is_final();
     if !has_started && tell_if_not {
@@ -152,7 +153,7 @@ fn has_started(session: &mut Session, job: JobId, tell_if_not: bool) -> Result<b
 
 fn relay_terminal(
     session: &mut Session,
-    job: JobId,
+    job: Target,
     PseudoTerminal { master, slave, .. }: PseudoTerminal,
 ) -> Result<()> {
     // Until the job starts, Ctrl-C has to stay a signal.
@@ -177,8 +178,8 @@ fn relay_terminal(
     Ok(())
 }
 
-fn exit_as(session: &mut Session, job: JobId, interruption: i32) -> Result<ExitStatus> {
-    let detail = session.ask(|client| client.job(job.into()))?;
+fn exit_as(session: &mut Session, job: Target, interruption: i32) -> Result<ExitStatus> {
+    let detail = session.ask(|client| client.job(job))?;
     let job = detail.job()?;
     let row = &job.row;
     let is_own_doing = row.reason.is_none() && row.signal.is_none() && row.tasks.is_none();

@@ -78,6 +78,9 @@ fn describe(job: &JobDetail) -> String {
     optional!("folder", Some(&job.folder).filter(|_| !job.private));
     optional!("output", job.output);
     optional!("error", job.error);
+    for (label, paths) in [("stage in", &job.stage_in), ("stage out", &job.stage_out)] {
+        paths.iter().for_each(|path| field(label, Some(path)));
+    }
     field("user", Some(&row.user));
     optional!("group", job.group);
     field("queue", Some(&row.queue));

@@ -27,7 +27,8 @@ impl Args {
 
 pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
-    let submission = args.request.into_submission(session.home())?;
+    let mut submission = args.request.into_submission(session.home())?;
+    session.follow(&mut submission.queue)?;
     let id = session.ask(|client| client.submit(&submission))?;
     if args.json { terminal::print_json(&Submitted { id }) } else { writeln!(io::stdout(), "{id}") }?;
     Ok(SUCCESS)

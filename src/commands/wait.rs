@@ -1,7 +1,7 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
-use qyard_model::api::{JobDetail, Progress};
+use qyard_model::api::{JobDetail, Progress, Selection};
 use qyard_model::units::counted;
 
 use crate::ExitStatus;
@@ -20,8 +20,25 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut jobs = selection::required(args.jobs.selection(Vec::new()))?;
-    let mut session = Session::new()?;
+    let mut session = Session::patient()?;
+    session.follow(&mut jobs.queue)?;
     jobs.ids = jobs.ids.into_iter().map(|id| session.pin(id)).collect::<Result<_>>()?;
+    let mut all = Progress { done: true, ..Progress::default() };
+    for jobs in selection::by_home(jobs) {
+        let part = wait_at_home(&mut session, &jobs, args.json)?;
+        (all.total, all.finished) = (all.total + part.total, all.finished + part.finished);
+        (all.failed, all.cancelled) = (all.failed + part.failed, all.cancelled + part.cancelled);
+        all.unsuccessful.extend(part.unsuccessful);
+    }
+    if args.json {
+        terminal::print_json(&all)?;
+    } else if all.total > 1 && !all.unsuccessful.is_empty() {
+        terminal::say(format_args!("{} of {} did not succeed", all.failed + all.cancelled, counted(all.total, "task")));
+    }
+    Ok(u8::from(!all.unsuccessful.is_empty()))
+}
+
+fn wait_at_home(session: &mut Session, jobs: &Selection, is_quiet: bool) -> Result<Progress> {
     let bar = io::stderr().is_terminal().then(ProgressBar::start);
     let mut has_told = false;
     let mut on_progress = |progress: &Progress| match &bar {
@@ -32,29 +49,16 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
         }
         None => {}
     };
-    let result = session.ask(|client| client.wait(&jobs, &mut on_progress));
+    let result = session.ask(|client| client.wait(jobs, &mut on_progress));
     drop(bar);
     let result = result?;
-
-    if args.json {
-        terminal::print_json(&result)?;
-    } else {
-        for &job in &result.unsuccessful {
-            let only_task = jobs.ids.iter().find(|id| {
-                id.indices.is_some_and(|(low, high)| low == high) && id.jobs == qyard_model::JobRef::One(job)
-            });
-            let detail = session.ask(|client| client.job(only_task.copied().unwrap_or(job.into())))?;
-            terminal::say(verdict(&detail.job()?));
-        }
-        if result.total > 1 && !result.unsuccessful.is_empty() {
-            terminal::say(format_args!(
-                "{} of {} did not succeed",
-                result.failed + result.cancelled,
-                counted(result.total, "task")
-            ));
-        }
+    for &job in result.unsuccessful.iter().filter(|_| !is_quiet) {
+        let only_task =
+            jobs.ids.iter().find(|id| id.indices.is_some_and(|(low, high)| low == high) && id.jobs == job.jobs);
+        let detail = session.ask(|client| client.job(only_task.copied().unwrap_or(job)))?;
+        terminal::say(verdict(&detail.job()?));
     }
-    Ok(u8::from(!result.unsuccessful.is_empty()))
+    Ok(result)
 }
 
 /// One line on how a job ended.

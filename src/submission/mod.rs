@@ -4,6 +4,7 @@ mod directives;
 mod options;
 mod program;
 mod resources;
+mod travel;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -20,6 +21,7 @@ pub(crate) use options::Changeable;
 use options::Options;
 use program::Program;
 pub(crate) use resources::named_count;
+pub(crate) use travel::prepare_for_travel;
 
 // What `submit` and `run` both take. Not a doc comment, which would replace their help.
 #[derive(clap::Args)]
@@ -65,6 +67,11 @@ impl Request {
         job.at_once = job.at_once.or(at_once.flatten());
         job.folder = Some(job.folder.map_or_else(|| options::current_folder().map(Bytes::from), Ok)?);
         program.file.iter().try_for_each(|file| refuse_overwriting(file, &job))?;
+        // A job that is copied to another host needs its own program too.
+        let folder = job.folder.clone().unwrap_or_default();
+        let own_program = program.file.as_ref().filter(|file| job.stages() && file.starts_with(folder.as_path()));
+        job.stage_in.extend(own_program.map(|file| qyard_model::OutputPattern(file.clone().into())));
+        prepare_for_travel(home, &mut job)?;
         job.environment.splice(..0, inherited_environment(home));
         Ok(Submission {
             key: Some(new_key()?),

@@ -17,7 +17,7 @@ use crate::{Usage, terminal, when};
 pub(crate) struct Options {
     #[command(flatten)]
     pub(super) changeable: Changeable,
-    /// The queue to wait in; `qyard queue list` shows them
+    /// The queue to wait in, or QUEUE@HOST; `qyard queue list` shows them
     #[arg(short, long)]
     pub(super) queue: Option<String>,
     /// One task for each index, in $QYARD_TASK_ID: 1-100, 0-90:10, 1,5,7-9; %4 runs four at once
@@ -72,6 +72,12 @@ pub(crate) struct Changeable {
     /// Run in this folder, not the current one
     #[arg(long, value_name = "FOLDER", value_parser = path())]
     pub(super) chdir: Option<PathBuf>,
+    /// Copy this file or folder to the host that runs the job, unless it sees the job's folder; may be repeated
+    #[arg(long, value_name = "PATH", value_parser = path())]
+    stage_in: Vec<PathBuf>,
+    /// Copy this file or folder back afterwards; {id}, {task} and {name} are filled in
+    #[arg(long, value_name = "PATH", value_parser = path())]
+    stage_out: Vec<PathBuf>,
     /// Set a variable for the job; may be repeated
     #[arg(long, value_name = "NAME=VALUE")]
     pub(super) env: Vec<OsString>,
@@ -158,6 +164,8 @@ impl Changeable {
             output: self.output.or(base.output),
             error: self.error.or(base.error),
             chdir: self.chdir.or(base.chdir),
+            stage_in: [base.stage_in, self.stage_in].concat(),
+            stage_out: [base.stage_out, self.stage_out].concat(),
             env: [base.env, self.env].concat(),
             mail: self.mail || base.mail,
             mail_on: self.mail_on.or(base.mail_on),
@@ -167,7 +175,7 @@ impl Changeable {
     }
 
     pub(super) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.output.iter().chain(&self.error).chain(&self.chdir)
+        self.output.iter().chain(&self.error).chain(&self.chdir).chain(&self.stage_in).chain(&self.stage_out)
     }
 
     fn has_dependencies(&self) -> bool {
@@ -197,6 +205,11 @@ impl Changeable {
                 self.lacks(format!("there is no folder {folder}"))?;
             }
             environment.push(Bytes([b"PWD=", &**folder].concat()));
+        }
+        for path in self.stage_in.iter().filter(|path| !path.as_os_str().as_encoded_bytes().contains(&b'{')) {
+            if !folder.as_ref().map_or(path.clone(), |folder| folder.as_path().join(path)).exists() {
+                self.lacks(format!("there is no {} to stage in", Bytes::from(path.clone())))?;
+            }
         }
         if let Some(at) = self.at.filter(|at| Time::now().since(*at) > Duration::from_secs(60)) {
             terminal::say(format_args!("{} has passed, so the job can start at once", terminal::local_time(at)));
@@ -235,6 +248,8 @@ impl Changeable {
             mail: self.mail_on.map(|events| events.0).or(self.mail.then(|| vec![MailEvent::End])),
             mail_to: self.mail_to,
             on_end: self.on_end.map(Into::into),
+            stage_in: self.stage_in.into_iter().map(|path| OutputPattern(path.into())).collect(),
+            stage_out: self.stage_out.into_iter().map(|path| OutputPattern(path.into())).collect(),
             ..self.resources.into_api()
         })
     }

@@ -35,7 +35,7 @@ pub(crate) fn has_colour() -> bool {
 
 pub(crate) fn style_of(state: State) -> Style {
     match state {
-        State::Running => AnsiColor::Cyan.on_default(),
+        State::Running | State::Staging => AnsiColor::Cyan.on_default(),
         State::Succeeded => AnsiColor::Green.on_default(),
         State::Failed => AnsiColor::Red.on_default(),
         State::Held | State::Suspended => AnsiColor::Yellow.on_default(),

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod backfill;
+mod cluster;
 mod configuration;
 mod control;
 mod crashes;
@@ -9,9 +10,12 @@ mod daemon;
 mod dependencies;
 mod faults;
 mod foreground;
+mod forwarding;
 mod gpus;
+mod hosts;
 mod lab;
 mod limits;
+mod membership;
 mod notices;
 mod output;
 mod pipes;
@@ -22,6 +26,7 @@ mod scheduling;
 mod scripts;
 mod service;
 mod sharing;
+mod staging;
 mod submission;
 mod trust;
 mod upgrade;

@@ -63,9 +63,14 @@ impl Yard {
     }
 
     pub(crate) fn serve(&self, line: &str) {
+        self.launch(line);
+        until("the daemon answers", || self.run("qyard daemon status").status.success());
+    }
+
+    /// In the background, until the yard is dropped.
+    pub(crate) fn launch(&self, line: &str) {
         let mut command = self.shell(&format!("exec env {line}"));
         self.served.lock().unwrap().push(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-        until("the daemon answers", || self.run("qyard daemon status").status.success());
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {

@@ -15,9 +15,14 @@ pub struct Body<'a> {
     has_more_chunks: bool,
 }
 
-pub(crate) fn exchange<'a>(stream: &'a mut Stream, method: &str, target: &str, body: &[u8]) -> Result<(u16, Body<'a>)> {
+pub(crate) fn exchange<'a>(
+    stream: &'a mut Stream,
+    (method, target): (&str, &str),
+    headers: &str,
+    body: &[u8],
+) -> Result<(u16, Body<'a>)> {
     let head = format!(
-        "{method} {target} HTTP/1.1\r\nhost: qyard\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
+        "{method} {target} HTTP/1.1\r\nhost: qyard\r\n{headers}content-type: application/json\r\ncontent-length: {}\r\n\r\n",
         body.len()
     );
     // One write, so that the daemon wakes once.

@@ -73,7 +73,12 @@ impl Core {
         Err(refusals.join(" "))
     }
 
-    fn try_queue(&self, id: QueueId, entrant: &Entrant, tried: &mut BTreeSet<QueueId>) -> Result<Settings, Refusal> {
+    pub(crate) fn try_queue(
+        &self,
+        id: QueueId,
+        entrant: &Entrant,
+        tried: &mut BTreeSet<QueueId>,
+    ) -> Result<Settings, Refusal> {
         let (queue, party) = (self.queue(id)?, Party { queue: id, ..entrant.party });
         self.check_door(party, entrant.account, entrant.is_counted.then_some(entrant.party))?;
         if !entrant.may_pass_maximums {
@@ -98,6 +103,12 @@ impl Core {
     ) -> Result<(), Refusal> {
         let (queue, tabs) = (self.queue(party.queue)?, &self.lanes.tabs);
         account.into_iter().try_for_each(|account| queue.check_access(account))?;
+        if queue.network.is_some() {
+            return Err(Refusal::invalid(format!(
+                "queue {} is a network queue, which takes output and no jobs",
+                queue.name
+            )));
+        }
         if queue.is_closed {
             return Err(Refusal::conflict(format!("queue {} is closed", queue.name)));
         }
@@ -117,11 +128,17 @@ impl Core {
             return Some(format!("asks for {wanted}, and {cap}; {advice}"));
         }
         let is_plain_fit = !demand.has_extras() && demand.cpus <= self.whole.capacity.cpus;
-        if is_plain_fit || self.whole.capacity.cpus == 0 { None } else { self.whole.misfit(demand) }
+        let leads_away = || self.config.queues.get(&party.queue).is_some_and(|queue| queue.leads_away);
+        if is_plain_fit || self.whole.capacity.cpus == 0 || leads_away() {
+            None
+        } else {
+            self.whole.misfit(demand, "this host")
+        }
     }
 
     pub(crate) fn check_fits(&self, party: Party, demand: &Demand) -> Result<(), Refusal> {
-        self.misfit(party, demand).map_or(Ok(()), |misfit| Err(Refusal::invalid(format!("the job {misfit}"))))
+        let misfit = self.misfit(party, demand).or_else(|| self.fits_no_host(party.queue, demand));
+        misfit.map_or(Ok(()), |misfit| Err(Refusal::invalid(format!("the job {misfit}"))))
     }
 
     pub(crate) fn move_job(
@@ -161,6 +178,7 @@ impl Core {
         self.list(id, false);
         self.count(id, false);
         self.stop_routing(id);
+        self.renew_offers(id);
         let job = &mut self.entry_mut(id).job;
         let from = std::mem::replace(&mut job.queue, to);
         job.settings = settings;

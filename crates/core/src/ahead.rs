@@ -1,13 +1,12 @@
 //! Granting short work ahead. A lane that runs it is given more of the same, and gives that back
 //! as soon as it would keep anything else from its turn.
 
-use std::time::Duration;
-
 use qyard_model::ledger::Job;
 use qyard_model::shepherd::WINDOW;
 use qyard_model::{ShepherdId, Time};
 
 use crate::Core;
+use crate::arena::Arena::Local;
 use crate::lanes::Lane;
 use crate::ready::{Gate, Shape};
 use crate::schedule::Blocked;
@@ -22,7 +21,7 @@ impl Core {
     }
 
     fn next_job(&self) -> Option<&Job> {
-        self.ready.first().map(|id| &self.jobs[&id].job)
+        self.ready[Local].first().map(|id| &self.jobs[&id].job)
     }
 
     /// A job of which the lane has tasks yet to start, behind the one that it runs.
@@ -42,15 +41,16 @@ impl Core {
     }
 
     /// Whether the lane may go on with the job: nothing forbids it, and no job that is due sooner needs its room.
-    fn may_go_on(&self, lane: &Lane, job: &Job, blocked: &[Blocked]) -> bool {
-        let Some(Shape { party, demand }) = lane.shape() else { return false };
+    pub(crate) fn may_go_on(&self, lane: &Lane, job: &Job, blocked: &[Blocked]) -> bool {
+        let Some(Shape { party, demand, .. }) = lane.shape() else { return false };
+        let ready = &self.ready[self.arena(party.queue)];
         let tabs = || self.lanes.tabs.charges(party, &demand).map(|(tab, _)| tab);
-        let at_caps = tabs().filter_map(|tab| self.ready.first_at(&Gate::Cap(tab))).map(|rank| rank.job());
+        let at_caps = tabs().filter_map(|tab| ready.first_at(&Gate::Cap(tab))).map(|rank| rank.job());
         let at_host = blocked.iter().filter(|(_, gate)| self.eases(party, &demand, gate)).map(|(job, _)| *job);
-        let mut rivals = self.ready.first().into_iter().chain(at_host).chain(at_caps);
+        let mut rivals = ready.first().into_iter().chain(at_host).chain(at_caps);
         !self.halted
             && self.bar_to(party).is_none()
-            && self.lanes.free.cpus >= 0
+            && self.pool_of(lane.custody.as_ref().map(|custody| custody.host)).cpus >= 0
             && tabs().all(|tab| self.lanes.tabs.room(tab) >= 0)
             && !rivals.any(|rival| self.outranks(&self.jobs[&rival].job, job))
     }
@@ -67,10 +67,8 @@ impl Core {
         }
     }
 
-    /// How many tasks the lane should hold. It grows with the streak, so a guess is never large.
     fn window(&self, lane: &Lane) -> u32 {
-        let within_horizon = self.horizon.as_micros() / lane.pace.mean.max(Duration::from_micros(1)).as_micros();
-        (within_horizon.min(u128::from(WINDOW)) as u32).max(2).min(lane.pace.streak.saturating_mul(4))
+        lane.pace.window(self.horizon, WINDOW)
     }
 
     pub(crate) fn top_up(&mut self, now: Time, blocked: &[Blocked]) {
@@ -111,9 +109,8 @@ impl Core {
                     && self.lanes.holding(current.job.id).nth(at_once as usize).is_none();
                 has_more.then_some(&current.job)?
             }
-            None => {
-                Some(&self.jobs[&self.ready.first_of(&shape)?].job).filter(|next| next.settings.at_once.is_none())?
-            }
+            None => Some(&self.jobs[&self.ready[Local].first_of(&shape)?].job)
+                .filter(|next| next.settings.at_once.is_none())?,
         };
         let is_alike = job.fingerprint == lane.pace.fingerprint
             && Shape::of(job) == shape

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use qyard_model::config::{Cap, Config, Per};
+use qyard_model::config::{Cap, Config, Per, Section};
 use qyard_model::ledger::Job;
 use qyard_model::{Demand, GroupId, Measure, QueueId, UserId};
 
@@ -13,11 +13,12 @@ pub(crate) struct Party {
     pub(crate) queue: QueueId,
     pub(crate) owner: UserId,
     pub(crate) group: GroupId,
+    pub(crate) is_guest: bool,
 }
 
 impl Party {
     pub(crate) fn of(job: &Job) -> Self {
-        Self { queue: job.queue, owner: job.owner, group: job.group }
+        Self { queue: job.queue, owner: job.owner, group: job.group, is_guest: job.id.is_guest() }
     }
 }
 
@@ -35,14 +36,16 @@ pub(crate) struct Tabs {
 }
 
 fn tabs_of(config: &Config, party: Party) -> impl Iterator<Item = (Tab, &Cap)> {
-    config.queues.get(&party.queue).into_iter().flat_map(|queue| &queue.caps).map(move |&number| {
+    config.queues.get(&party.queue).into_iter().flat_map(|queue| &queue.caps).filter_map(move |&number| {
         let cap = &config.caps[number as usize];
         let who = match cap.per {
             Per::User => party.owner.0,
             Per::Group => party.group.0,
             Per::Total => 0,
         };
-        (Tab { cap: number, who }, cap)
+        // A guest's job counts toward the limit of its home, which may be this very host.
+        let is_of_home = party.is_guest && cap.measure == Measure::Jobs && cap.over == Section::Site;
+        (!is_of_home).then_some((Tab { cap: number, who }, cap))
     })
 }
 

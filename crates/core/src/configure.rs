@@ -19,7 +19,9 @@ impl Core {
             let old = self.config.queues.get(&id)?;
             let (key, change) = match new.queues.get(&id) {
                 None => (None, "be deleted"),
-                Some(new) if new.pipe.is_some() != old.pipe.is_some() => (Some("destinations"), "change its kind"),
+                Some(new) if new.kind() != old.kind() => {
+                    (new.pipe.as_ref().or(old.pipe.as_ref()).map(|_| "destinations"), "change its kind")
+                }
                 Some(_) => return None,
             };
             let jobs = counted(load.unfinished_jobs, "unfinished job");
@@ -36,10 +38,12 @@ impl Core {
         self.lanes.free.barred_gpus.clone_from(&self.gpu_watch.busy);
 
         self.config = config;
-        self.ready = Default::default();
-        self.reservations.clear();
+        (self.ready, self.reservations, self.listed) = Default::default();
+        self.configure_home();
         self.jobs.values_mut().for_each(|entry| (entry.is_listed, entry.is_counted) = (false, false));
-        self.jobs.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.review(id));
+        let mut ids = Vec::from_iter(self.jobs.keys().copied());
+        ids.sort_unstable();
+        ids.into_iter().for_each(|id| self.review(id));
         // What was granted ahead would start on the old terms.
         for shepherd in self.lanes.quick() {
             self.recall(shepherd);
@@ -75,6 +79,8 @@ impl Core {
             Per::Group => " for yours",
             Per::Total => "",
         };
-        tabs.of(Party { queue, owner, group }).map(|(tab, cap)| tabs.describe(tab) + whose(cap.per)).collect()
+        tabs.of(Party { queue, owner, group, is_guest: false })
+            .map(|(tab, cap)| tabs.describe(tab) + whose(cap.per))
+            .collect()
     }
 }

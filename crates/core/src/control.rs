@@ -2,7 +2,7 @@
 
 use qyard_model::api::{ControlResult, EventKind, Retry};
 use qyard_model::ledger::{History, Place, Scope};
-use qyard_model::{JobId, QueueId, Reason, Refusal, Role, State, Tasks, Time};
+use qyard_model::{JobId, QueueId, Reason, Refusal, Role, ShepherdId, State, Tasks, Time};
 
 use crate::{Actor, Core, Effect, Modification, Ticket};
 
@@ -66,12 +66,14 @@ impl Core {
                 work.scopes.push(scope);
                 continue;
             }
+            let (is_marked, out_of_reach) = self.leave_word(now, &work.command, &scope);
+            let is_excused = out_of_reach.is_some();
+            work.result.refused.extend(out_of_reach);
             match self.apply(now, &work.actor, &work.command, &scope, history) {
-                Ok(true) => work.result.changed.push(scope.job),
-                Ok(false) if scope.named => {
-                    work.result.refused.push(self.inapplicable(&work.command, &scope, history)?)
-                }
-                Ok(false) => {}
+                Ok(is_applied) if is_applied || is_marked => work.result.changed.push(scope.job),
+                Ok(_) if is_excused => {}
+                Ok(_) if scope.named => work.result.refused.push(self.inapplicable(&work.command, &scope, history)?),
+                Ok(_) => {}
                 Err(refusal) => work.result.refused.push(refusal),
             }
         }
@@ -86,16 +88,18 @@ impl Core {
         Ok(())
     }
 
+    pub(crate) fn grants_within(&self, scope: &Scope) -> impl Iterator<Item = (ShepherdId, Tasks)> {
+        let spans = scope.tasks.iter().flat_map(|tasks| self.spans_within(scope.job, *tasks));
+        spans.filter_map(|(span, part)| if let Place::Granted(lane) = span.place { Some((lane, part)) } else { None })
+    }
+
     /// Recalls the scope's grants, if it has any, and keeps the job from getting more.
     fn take_back(&mut self, scope: &Scope) -> bool {
-        let spans = scope.tasks.iter().flat_map(|tasks| self.spans_within(scope.job, *tasks));
-        let holders: Vec<_> = spans
-            .filter_map(|(span, _)| if let Place::Granted(shepherd) = span.place { Some(shepherd) } else { None })
-            .collect();
-        if holders.is_empty() {
+        let holders: Vec<_> = self.grants_within(scope).map(|(lane, _)| lane).collect();
+        holders.iter().for_each(|lane| self.recall(*lane));
+        if holders.iter().all(|lane| self.is_silent(*lane)) {
             return false;
         }
-        holders.into_iter().for_each(|shepherd| self.recall(shepherd));
         self.entry_mut(scope.job).parked += 1;
         self.refresh(scope.job);
         true

@@ -6,7 +6,7 @@ use qyard_model::Time;
 use qyard_model::ledger::Job;
 
 use crate::Core;
-use crate::backfill::latest_end;
+use crate::backfill::{Scope, latest_end};
 use crate::caps::Party;
 use crate::lineup::Rank;
 use crate::ready::Gate;
@@ -17,12 +17,12 @@ const MOST_TASKS: u64 = 10_000;
 impl Core {
     /// The jobs that are ahead of one that waits at `gate`, less those that another rule keeps back.
     pub(crate) fn ahead_of(&self, job: &Job, gate: Option<&Gate>) -> Vec<Rank> {
-        let rank = self.rank(job);
+        let (rank, ready) = (self.rank(job), &self.ready[self.arena(job.queue)]);
         // Its line moves only when the youngest of those before it there has had its turn.
-        let own_line = self.ready.all().filter(|(other, _)| other.line == rank.line && other.turn <= rank.turn);
-        let youngest = own_line.map(|(other, _)| other).max_by_key(|other| other.job()).unwrap_or(rank);
+        let own_line = ready.all().filter(|(other, _)| other.line == rank.line && other.turn <= rank.turn);
+        let youngest = own_line.map(|(other, _)| other).max_by_key(|other| other.turn.1).unwrap_or(rank);
         let is_ahead = |other: &Rank| other.is_ahead_of(if other.line == rank.line { rank } else { youngest });
-        let competing = self.ready.all().filter(|(_, at)| *at == gate || at.is_none_or(Gate::is_of_host));
+        let competing = ready.all().filter(|(_, at)| *at == gate || at.is_none_or(Gate::is_of_host));
         competing.map(|(other, _)| other).filter(is_ahead).collect()
     }
 
@@ -36,7 +36,7 @@ impl Core {
 
         let (mut free, mut tabs, mut clock) = (self.lanes.free.clone(), self.lanes.tabs.clone(), now);
         let mut ends = BTreeMap::<Time, Vec<_>>::new();
-        for occupant in self.occupants(now) {
+        for occupant in self.occupants(now, job, Scope::Host) {
             if let Some(until) = occupant.until {
                 ends.entry(until).or_default().push((occupant.party, occupant.allocation));
             }

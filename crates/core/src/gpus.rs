@@ -17,7 +17,7 @@ const FRESH_FOR: Duration = Duration::from_secs(3);
 pub(crate) struct GpuWatch {
     pub(crate) busy: BTreeSet<String>,
     heard_at: Option<Time>,
-    is_asking: bool,
+    pub(crate) is_asking: bool,
     /// By a job that the pass under way has looked at.
     is_wanted: bool,
     pub(crate) ask_at: Option<Time>,
@@ -40,7 +40,7 @@ impl Core {
     pub fn gpus_probed(&mut self, now: Time, busy: BTreeSet<String>) {
         self.gpu_watch = GpuWatch { busy, heard_at: Some(now), ..GpuWatch::default() };
         self.lanes.free.barred_gpus.clone_from(&self.gpu_watch.busy);
-        [Gate::Short(Shortage::Gpus), Gate::Reserved].into_iter().for_each(|gate| self.ready.open(gate));
+        [Gate::Short(Shortage::Gpus), Gate::Reserved].into_iter().for_each(|gate| self.open(&gate));
     }
 
     pub(crate) fn watch_gpus(&mut self, now: Time) {

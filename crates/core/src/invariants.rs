@@ -6,6 +6,7 @@ use qyard_model::ledger::Place;
 use qyard_model::{Tally, Tasks, Time};
 
 use crate::Core;
+use crate::arena::Arena;
 use crate::caps::{Party, Tabs};
 use crate::ready::Gate;
 
@@ -15,11 +16,9 @@ impl Core {
     /// # Panics
     /// If the core has a bug.
     pub fn check_none_is_overlooked(&self, now: Time) {
-        if self.ready.first().is_some() {
-            // It may be the one that is to wake the next.
-            return;
-        }
-        for (gate, first) in self.ready.kept_out().filter(|(gate, _)| **gate != Gate::Reserved) {
+        // One that is awake may be the one that is to wake the next.
+        let asleep = Arena::BOTH.into_iter().map(|arena| &self.ready[arena]).filter(|ready| ready.first().is_none());
+        for (gate, first) in asleep.flat_map(|ready| ready.kept_out()).filter(|(gate, _)| **gate != Gate::Reserved) {
             assert!(self.admit_now(now, &self.jobs[&first.job()].job).is_err(), "{first:?} is overlooked at {gate:?}");
         }
     }
@@ -47,14 +46,17 @@ impl Core {
         let mut cpus = 0;
         for (id, lane) in self.lanes.iter() {
             assert_eq!(lane.tasks, lane_tasks.remove(&id).unwrap_or(0), "tasks of {id:?}");
-            assert!(lane.tasks <= qyard_model::shepherd::WINDOW, "{id:?} holds more than its journal can");
-            cpus += lane.booked().map_or(0, |booking| booking.allocation.demand.cpus);
+            if id.is_local() {
+                assert!(lane.tasks <= qyard_model::shepherd::WINDOW, "{id:?} holds more than its journal can");
+                cpus += lane.booked().map_or(0, |booking| booking.allocation.demand.cpus);
+            }
         }
         assert!(lane_tasks.is_empty(), "tasks are granted to no lane");
         assert_eq!(cpus, self.cpus_in_use());
 
         let listed = self.jobs.iter().filter(|(_, entry)| entry.is_listed).map(|(id, _)| *id);
-        assert_eq!(BTreeSet::from_iter(self.ready.all().map(|(rank, _)| rank.job())), listed.collect());
+        let ready = Arena::BOTH.into_iter().flat_map(|arena| self.ready[arena].all());
+        assert_eq!(BTreeSet::from_iter(ready.map(|(rank, _)| rank.job())), listed.collect());
         let mut tabs = Tabs::new(self.config.clone());
         let unfinished = || self.jobs.values().map(|entry| &entry.job).filter(|job| !job.state.is_final());
         unfinished().for_each(|job| tabs.count_job(Party::of(job), 1));

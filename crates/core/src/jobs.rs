@@ -4,17 +4,18 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use qyard_model::api::EventKind;
+use qyard_model::custody::Stage;
 use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Job, Payload, Place, Span};
 use qyard_model::{
-    Account, Channel, GroupId, Indices, JobId, MailEvent, Notice, Outcome, QueueId, Reason, Refusal, Run, Settings,
-    State, Tally, Tasks, Time,
+    Account, Channel, GroupId, HostId, Indices, JobId, MailEvent, Notice, Outcome, QueueId, Reason, Refusal, Run,
+    Settings, State, Tally, Tasks, Time,
 };
 
 use crate::Core;
 use crate::admission::Entrant;
+use crate::arena::Arena;
 use crate::caps::Party;
-use crate::lineup::Rank;
-use crate::ready::Shape;
+use crate::lineup::{Age, Rank};
 
 pub struct NewJob {
     pub owner: Arc<Account>,
@@ -44,7 +45,7 @@ pub(crate) struct Entry {
 
 impl Core {
     pub fn submit(&mut self, now: Time, new: NewJob, history: &dyn History) -> Result<JobId, Refusal> {
-        let party = Party { queue: new.queue, owner: new.owner.user, group: new.group };
+        let party = Party { queue: new.queue, owner: new.owner.user, group: new.group, is_guest: false };
         let (account, amounts) = (Some(&*new.owner), new.payload.spec.amounts(&new.settings));
         let settings = self.enter(
             new.queue,
@@ -53,23 +54,7 @@ impl Core {
         let id = JobId(self.last_job + 1);
         let verdicts = self.judge(id, &new.dependencies, history)?;
         self.last_job = id.0;
-        let job = Job {
-            id,
-            owner: party.owner,
-            group: party.group,
-            queue: party.queue,
-            settings,
-            fingerprint: new.fingerprint,
-            state: State::Queued,
-            reason: None,
-            tally: Tally::default(),
-            paused: false,
-            locked: false,
-            submitted_at: now,
-            started_at: None,
-            ended_at: None,
-            outcome: None,
-        };
+        let job = new_job(now, id, party, settings, new.fingerprint);
         let tasks = Tasks { first: 0, last: new.payload.spec.array.as_ref().map_or(1, Indices::count) - 1 };
         self.changes.push(Change::Submitted(Box::new(job.clone()), Box::new(new.payload)));
         self.introduce(now, new.owner);
@@ -100,7 +85,7 @@ impl Core {
         let (id, latest_end, has_begun) = (job.id, job.submitted_at, job.started_at.is_some() && !job.state.is_final());
         let entry =
             Entry { job, deferred: false, parked: 0, is_listed: false, is_counted: false, has_begun, latest_end };
-        self.jobs.insert(id, Box::new(entry));
+        self.guest_jobs += usize::from(self.jobs.insert(id, Box::new(entry)).is_none() && id.is_guest());
         self.defer(now, id);
     }
 
@@ -154,6 +139,11 @@ impl Core {
             Place::Granted(_) => (EndedFrom::Shepherd, None),
             Place::Running { since, .. } => (EndedFrom::Shepherd, Some(since)),
         };
+        let host = span
+            .place
+            .shepherd()
+            .and_then(|lane| self.lanes.custody(lane))
+            .map_or(HostId::HERE, |custody| custody.host);
         let Entry { job, latest_end, .. } = self.entry_mut(span.job);
         *latest_end = ended_at.max(*latest_end);
         let state = outcome.state();
@@ -161,6 +151,9 @@ impl Core {
         let may_retry = from == EndedFrom::Shepherd && !is_unwanted && span.failures < job.settings.retries;
         let superseded = state == State::Failed && may_retry;
         let started_at = run.map(|(at, _)| at).or(since);
+        if from == EndedFrom::Shepherd {
+            note_host(job, host);
+        }
         job.started_at = job.started_at.into_iter().chain(started_at).min();
         if superseded {
             self.put_span(Span {
@@ -179,24 +172,18 @@ impl Core {
         }
         let Span { job, tasks, attempt, .. } = span;
         let run = run.map(|(_, run)| run);
-        self.changes.push(Change::Ended(Ending {
-            job,
-            tasks,
-            attempt,
-            outcome,
-            from,
-            started_at,
-            ended_at,
-            run,
-            superseded,
-        }));
+        let ending = Ending { job, tasks, attempt, outcome, from, host, started_at, ended_at, run, superseded };
+        self.changes.push(Change::Ended(ending));
+        if span.place.shepherd().is_none_or(qyard_model::ShepherdId::is_local) {
+            self.ended_here(&ending);
+        }
     }
 
     /// A plain job's start is that of its latest attempt; an array's is that of its first task.
     pub(crate) fn forget_start_of_single(&mut self, job: JobId) {
         let job = &mut self.entry_mut(job).job;
         if job.tally.total() == 1 {
-            job.started_at = None;
+            (job.started_at, job.host) = (None, HostId::HERE);
         }
     }
 
@@ -214,6 +201,7 @@ impl Core {
                 entry.job.paused = false;
                 let succeeded = entry.job.state == State::Succeeded;
                 self.undefer(job);
+                self.renew_offers(job);
                 self.dependencies.job_ended(job, succeeded);
             }
             next = self.settle_next_dependency(now);
@@ -228,7 +216,7 @@ impl Core {
         let ends = state.is_final() && job.ended_at.is_none();
         let is_end_mailed = notify.mails_on(MailEvent::End)
             || (notify.mails_on(MailEvent::Fail) && state != State::Succeeded)
-            || job.reason == Some(Reason::Unroutable);
+            || (matches!(job.reason, Some(Reason::Unroutable | Reason::NotDelivered)) && !id.is_guest());
         let notices = [
             (begins && notify.mails_on(MailEvent::Start), Channel::Mail, State::Running),
             (ends && is_end_mailed, Channel::Mail, state),
@@ -240,27 +228,42 @@ impl Core {
 
     /// Whether the job's queued tasks may be granted, leaving aside how many run at once.
     pub(crate) fn is_eligible(&self, entry: &Entry) -> bool {
-        !entry.deferred && !entry.job.paused && entry.parked == 0 && !self.dependencies.blocks(entry.job.id)
+        !entry.deferred
+            && !entry.job.paused
+            && entry.parked == 0
+            && !self.dependencies.blocks(entry.job.id)
+            && !self.guests.is_closed(entry.job.id)
+    }
+
+    /// Whether a further task of the job may be given a lane.
+    pub(crate) fn wants_a_lane(&self, entry: &Entry) -> bool {
+        let (id, at_once) = (entry.job.id, entry.job.settings.at_once);
+        self.is_eligible(entry)
+            && self.first_queued(id).is_some()
+            && at_once.is_none_or(|at_once| self.lanes.holding(id).nth(at_once as usize - 1).is_none())
     }
 
     /// Derives the job's state and its place among the ready jobs.
     pub(crate) fn refresh(&mut self, id: JobId) {
         let entry = &self.jobs[&id];
         let (state, reason) = self.state_of(entry);
-        let is_ready = self.is_eligible(entry)
-            && self.first_queued(id).is_some()
+        let reason = self.home.silent_lane(id).filter(|_| !state.is_final()).map(|_| Reason::OutOfContact).or(reason);
+        let is_ready = self.wants_a_lane(entry)
             && self.pipe_of(&entry.job).is_none()
-            && self.misfit(Party::of(&entry.job), &entry.job.settings.demand).is_none()
-            && entry
-                .job
-                .settings
-                .at_once
-                .is_none_or(|at_once| self.lanes.holding(id).nth(at_once as usize - 1).is_none());
+            && self.misfit(Party::of(&entry.job), &entry.job.settings.demand).is_none();
         let job = &mut self.entry_mut(id).job;
         (job.state, job.reason) = (state, reason);
         self.list(id, is_ready);
         self.count(id, !state.is_final());
-        if self.is_passing_through(&self.jobs[&id].job) { self.routes.try_soon(id) } else { self.stop_routing(id) }
+        self.guests.attend_to(id);
+        let job = &self.jobs[&id].job;
+        if self.is_forwarded(job) {
+            self.review_forwarding(id);
+        } else if self.is_passing_through(job) {
+            self.routes.try_soon(id);
+        } else {
+            self.stop_routing(id);
+        }
     }
 
     /// A job must be counted out before its queue changes.
@@ -274,29 +277,45 @@ impl Core {
 
     pub(crate) fn rank(&self, job: &Job) -> Rank {
         let queue_priority = self.config.queues.get(&job.queue).map_or(0, |queue| queue.priority);
-        Rank { line: (Reverse(queue_priority), job.owner), turn: (Reverse(job.settings.priority), job.id) }
+        Rank { line: (Reverse(queue_priority), job.owner), turn: (Reverse(job.settings.priority), Age::of(job.id)) }
     }
 
     /// A job must be taken off the list before its queue, priority or demand changes.
     pub(crate) fn list(&mut self, id: JobId, is_ready: bool) {
         if std::mem::replace(&mut self.entry_mut(id).is_listed, is_ready) != is_ready {
             let job = &self.jobs[&id].job;
-            self.ready.set(&Shape::of(job), self.rank(job), is_ready);
+            let (arena, shape, rank) = (self.arena(job.queue), self.shape(job), self.rank(job));
+            if arena == Arena::Local {
+                let count = self.listed.entry(job.queue).or_default();
+                *count = if is_ready { *count + 1 } else { *count - 1 };
+            }
+            self.ready[arena].set(&shape, rank, is_ready);
         }
     }
 
     fn state_of(&self, entry: &Entry) -> (State, Option<Reason>) {
         let job = &entry.job;
+        let stage =
+            self.lanes.holding(job.id).next().and_then(|lane| self.lanes.custody(lane)).map(|custody| custody.stage);
+        let is_routing = || match self.pipe_of(job) {
+            Some(pipe) if pipe.forwarding.is_none() => !(pipe.keeps_until_start_time && entry.deferred),
+            Some(_) => {
+                let is_at_home = self.first_queued(job.id).is_some() || stage == Some(Stage::Offered);
+                is_at_home && !entry.deferred && !self.dependencies.blocks(job.id)
+            }
+            None => false,
+        };
         match job.tally.state() {
             state if state.is_final() => (state, job.outcome.and_then(|outcome| outcome.reason)),
+            _ if job.tally.total() == 1 && matches!(stage, Some(Stage::StagingIn | Stage::StagingOut)) => {
+                (State::Staging, None)
+            }
             // Tasks too short to be reported as started are running all the same.
             State::Queued if job.started_at.is_some() && self.lanes.holding(job.id).next().is_some() => {
                 (State::Running, None)
             }
             State::Queued if job.paused => (State::Suspended, None),
-            State::Queued if self.pipe_of(job).is_some_and(|pipe| !(pipe.keeps_until_start_time && entry.deferred)) => {
-                (State::Routing, None)
-            }
+            State::Queued if is_routing() => (State::Routing, None),
             State::Queued if self.dependencies.blocks(job.id) => (State::Waiting, Some(Reason::Dependency)),
             State::Queued if entry.deferred => (State::Waiting, Some(Reason::StartTime)),
             State::Queued if self.misfit(Party::of(job), &job.settings.demand).is_some() => {
@@ -313,4 +332,31 @@ fn severity(outcome: Outcome) -> u8 {
         State::Cancelled => 1,
         _ => 0,
     }
+}
+
+pub(crate) fn new_job(now: Time, id: JobId, party: Party, settings: Settings, fingerprint: i64) -> Job {
+    Job {
+        id,
+        owner: party.owner,
+        group: party.group,
+        queue: party.queue,
+        settings,
+        fingerprint,
+        state: State::Queued,
+        reason: None,
+        tally: Tally::default(),
+        paused: false,
+        locked: false,
+        host: HostId::HERE,
+        submitted_at: now,
+        started_at: None,
+        ended_at: None,
+        outcome: None,
+    }
+}
+
+/// Call it before the job is marked as started.
+pub(crate) fn note_host(job: &mut Job, host: HostId) {
+    let is_only = job.started_at.is_none() || job.host == host;
+    job.host = if is_only { host } else { HostId::SEVERAL };
 }

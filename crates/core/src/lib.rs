@@ -6,13 +6,17 @@
 
 mod admission;
 mod ahead;
+mod arena;
 mod backfill;
+mod by_id;
 mod caps;
 mod configure;
 mod control;
 mod dependencies;
 mod forecast;
 mod gpus;
+mod guests;
+mod home;
 mod invariants;
 mod jobs;
 mod lanes;
@@ -35,11 +39,14 @@ use std::time::Duration;
 
 use qyard_model::api::ControlResult;
 use qyard_model::config::Config;
-use qyard_model::ledger::{Change, History, Span, SpanKey};
+use qyard_model::custody::{Offer, ToHome, ToHost};
+use qyard_model::ledger::{Change, History, Job, Span, SpanKey};
 use qyard_model::shepherd::{AttemptId, Order};
-use qyard_model::{Allocation, GroupId, JobId, QueueId, Refusal, ShepherdId, Time, UserId};
+use qyard_model::{Allocation, GroupId, HostId, JobId, QueueId, Refusal, ShepherdId, Time, UserId};
 
+use arena::PerArena;
 pub use control::Command;
+pub use guests::{StageInFailure, Visitor};
 pub use jobs::NewJob;
 pub use modify::Modification;
 pub use reports::Fate;
@@ -63,6 +70,19 @@ pub enum Effect {
     ProbeGpus,
     /// Look the user up, for as long as it takes, and tell `Core::introduce`.
     LookUp(UserId),
+    /// Keep a connection to the host, and tell `Core::hear_host` and `Core::host_lost_contact` of it.
+    Dial(HostId),
+    /// With the job on the terms that the host is to give it. Its stored parts are still to be added.
+    Offer(HostId, Box<Offer>, Box<Job>),
+    /// These two are dropped if there is no connection.
+    ToHost(HostId, ToHost),
+    ToHome(HostId, ToHome),
+    /// Fetch the guest's files, and tell `Core::staged_in`.
+    StageIn(JobId),
+    /// The guest was cancelled, so give its parcel up if it cannot be delivered at the next try.
+    StopTrying(JobId),
+    /// The host wants to be drained, for this reason.
+    Drain(HostId, String),
 }
 
 /// An `Order::Grant`, less what has to be read from the store and the configuration.
@@ -83,13 +103,15 @@ pub struct Core {
 
     users: users::Users,
     routes: routing::Routes,
+    home: home::Home,
+    guests: guests::Guests,
     /// How many jobs hold a reservation for each thing that the host is short of.
     depth: usize,
     /// The host with nothing running.
     whole: pool::Pool,
     gpu_watch: gpus::GpuWatch,
     /// Those that the last pass made.
-    reservations: Vec<backfill::Reservation>,
+    reservations: PerArena<Vec<backfill::Reservation>>,
     /// While set, nothing new starts.
     halted: bool,
     /// How much short work a shepherd is granted ahead, so that it never waits for a commit.
@@ -97,10 +119,14 @@ pub struct Core {
 
     last_job: i64,
     /// Unfinished jobs, and finished ones until their changes are taken.
-    jobs: BTreeMap<JobId, Box<jobs::Entry>>,
+    jobs: by_id::ById<JobId, Box<jobs::Entry>>,
+    /// How many of them are guests.
+    guest_jobs: usize,
     spans: BTreeMap<SpanKey, Span>,
     queued: BTreeSet<SpanKey>,
-    ready: ready::Ready,
+    ready: PerArena<ready::Ready>,
+    /// How many jobs of each queue wait for nothing but room on this host.
+    listed: BTreeMap<QueueId, u32>,
     start_times: BTreeSet<(Time, JobId)>,
     dependencies: dependencies::Unmet,
     lanes: lanes::Lanes,
@@ -123,7 +149,11 @@ impl Core {
         self.resume_parked(now, history)?;
         self.reach_start_times(now);
         self.route(now, history);
+        self.tend_consignments(now);
+        self.forward(now);
+        self.spread(now);
         self.schedule(now);
+        self.tend_guests(now);
         Ok(())
     }
 
@@ -142,12 +172,9 @@ impl Core {
             .chain(self.retire_at)
             .chain(self.routes.deadline())
             .chain(self.gpu_watch.ask_at)
+            .chain(self.home_deadline())
+            .chain(self.guests.deadline())
             .min()
-    }
-
-    /// Stops or restarts the starting of jobs. Stopping takes back what was granted ahead.
-    pub fn halt(&mut self, halted: bool) {
-        self.halted = halted;
     }
 
     pub fn set_backfill_depth(&mut self, depth: std::num::NonZeroUsize) {
@@ -169,6 +196,8 @@ impl Core {
                 is_written.insert(job.id);
             }
         }
+        self.take_home_changes(&mut changes);
+        self.guests.take_changes(&mut changes);
         for key in std::mem::take(&mut self.dirty_spans) {
             changes.push(self.spans.get(&key).map_or(Change::SpanGone(key), |span| Change::Span(*span)));
         }
@@ -177,8 +206,10 @@ impl Core {
             changes.extend((!is_written.contains(&id)).then(|| Change::Job(Box::new(job.clone()))));
             if job.state.is_final() {
                 self.jobs.remove(&id);
+                self.guest_jobs -= usize::from(id.is_guest());
             }
         }
+        by_id::shrink_if_sparse(&mut self.jobs);
         changes
     }
 
@@ -190,12 +221,13 @@ impl Core {
         (self.whole.cpus - self.lanes.free.cpus) as u32
     }
 
+    /// Of its own.
     pub fn unfinished_jobs(&self) -> usize {
-        self.jobs.len()
+        self.jobs.len() - self.guest_jobs
     }
 
     /// Whether a shepherd has yet to answer a recall.
     pub fn is_recalling(&self) -> bool {
-        self.lanes.iter().any(|(_, lane)| lane.recalling)
+        self.lanes.local().any(|(_, lane)| lane.recalling)
     }
 }

@@ -51,6 +51,7 @@ impl Core {
         self.undefer(id);
         self.list(id, false);
         self.entry_mut(id).job.settings = settings;
+        self.renew_offers(id);
         self.defer(now, id);
         if let Some(amendment) = change.amendments.get(&id) {
             self.changes.push(Change::Amended(id, Box::new(amendment.clone())));
@@ -63,7 +64,7 @@ impl Core {
         for (span, _) in self.spans_within(id, Tasks::ALL).collect::<Vec<_>>() {
             self.steer(span);
         }
-        self.ready.open(Gate::Reserved);
+        self.open(&Gate::Reserved);
         self.note(now, id, EventKind::Modified, None, by);
         self.touch(now, id);
         Ok(())
@@ -92,9 +93,11 @@ impl Core {
             return Ok(settings);
         }
         // With no CPU free, the next job has had no need to reserve.
-        let next = self.ready.first().and_then(|next| self.reserve(now, &self.jobs[&next].job, None, Scope::Host));
+        let arena = self.arena(job.queue);
+        let next =
+            self.ready[arena].first().and_then(|next| self.reserve(now, &self.jobs[&next].job, None, Scope::Host));
         let is_passed = |rank: Rank| rank.line.1 != job.owner && rank.is_ahead_of(self.rank(job));
-        match self.reservations.iter().chain(&next).find(|it| is_passed(it.rank) && it.waits_for.contains(&id)) {
+        match self.reservations[arena].iter().chain(&next).find(|it| is_passed(it.rank) && it.waits_for.contains(&id)) {
             Some(waiting) => Err(Refusal::forbidden(format!(
                 "job {} waits for the end of job {id}, so only an operator can give it more time",
                 waiting.rank.job()

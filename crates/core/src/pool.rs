@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use qyard_model::api::Free;
 use qyard_model::units::{counted, format_size};
 use qyard_model::{Allocation, Capacity, Demand, Extras, WHOLE_GPU};
 
@@ -111,6 +112,15 @@ impl Pool {
         Ok(Allocation { demand: demand.clone(), gpus, cores })
     }
 
+    pub(crate) fn free(&self) -> Free {
+        let gpus = self.capacity.gpus.iter().zip(&self.gpus).filter(|(gpu, _)| !self.barred_gpus.contains(&gpu.uuid));
+        Free {
+            memory_bytes: self.memory_bytes.max(0).unsigned_abs(),
+            gpus: gpus.map(|(_, share)| (*share).max(0) as f64).sum::<f64>().abs() / f64::from(WHOLE_GPU),
+            resources: self.resources.iter().map(|(name, count)| (name.clone(), (*count).max(0) as u32)).collect(),
+        }
+    }
+
     /// Whole cards, or for a share the largest that is left of one.
     fn gpus_on_offer(&self, demand: &Demand) -> f64 {
         let (extras, whole) = (demand.extras(), f64::from(WHOLE_GPU));
@@ -147,7 +157,7 @@ impl Pool {
     }
 
     /// Of a pool with nothing taken: why the demand can never be met, and the nearest thing that can.
-    pub(crate) fn misfit(&self, demand: &Demand) -> Option<String> {
+    pub(crate) fn misfit(&self, demand: &Demand, host: &str) -> Option<String> {
         let shortage = self.place(demand).err()?;
         let (wanted, has) = self.compare(demand, &shortage);
         let among = |what: &str, names: Vec<&str>, option: &str| match names[..] {
@@ -175,11 +185,8 @@ impl Pool {
             Shortage::Memory => format!("use --memory {}M or less", self.memory_bytes >> 20),
             Shortage::Cpus | Shortage::Cores => format!("use --cpus {has} or fewer"),
         };
-        let has = if has == "0" || has == "none" {
-            "which this host lacks".into()
-        } else {
-            format!("and this host has {has}")
-        };
+        let has =
+            if has == "0" || has == "none" { format!("which {host} lacks") } else { format!("and {host} has {has}") };
         Some(format!("asks for {wanted}, {has}; {nearest}"))
     }
 }

@@ -8,23 +8,26 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
 
 use qyard_model::ledger::Job;
-use qyard_model::{Demand, JobId, QueueId, UserId};
+use qyard_model::{Demand, HostId, JobId, QueueId, UserId};
 
 use crate::caps::{Party, Tab};
-use crate::lineup::{Line, Lineup, Rank, Seniority, Turn};
+use crate::lineup::{Age, Line, Lineup, Rank, Seniority, Turn};
 use crate::pool::Shortage;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Shape {
     pub(crate) party: Party,
     pub(crate) demand: Demand,
+    /// The hosts that have turned its jobs down.
+    pub(crate) avoided: Option<Arc<[HostId]>>,
 }
 
 impl Shape {
     pub(crate) fn of(job: &Job) -> Self {
-        Self { party: Party::of(job), demand: job.settings.demand.clone() }
+        Self { party: Party::of(job), demand: job.settings.demand.clone(), avoided: None }
     }
 }
 
@@ -186,13 +189,18 @@ impl Ready {
 
     /// The first job that waits at another cap, and will need this one again.
     pub(crate) fn first_back_for(&self, tab: Tab) -> Option<JobId> {
-        let first = self.claims.range((tab, (Reverse(i32::MAX), JobId::MIN))..).next();
-        first.filter(|(own, _)| *own == tab).map(|(_, (_, job))| *job)
+        let first = self.claims.range((tab, (Reverse(i32::MAX), Age::MIN))..).next();
+        first.filter(|(own, _)| *own == tab).map(|(_, (_, age))| age.job())
     }
 
     /// Takes effect at the start of the next pass.
     pub(crate) fn open(&mut self, gate: Gate) {
         self.to_open.insert(gate);
+    }
+
+    /// For a cluster, where any change on any host may make room.
+    pub(crate) fn open_to_hosts(&mut self) {
+        self.to_open.extend(self.parked.keys().filter(|gate| gate.is_of_host()).cloned());
     }
 
     /// Wakes about `depth` groups at each gate that was opened, and at least the first of each line.
@@ -247,7 +255,7 @@ impl Ready {
     }
 
     pub(crate) fn first_of(&self, shape: &Shape) -> Option<JobId> {
-        self.groups.get(shape)?.jobs.first().map(|(_, job)| *job)
+        self.groups.get(shape)?.jobs.first().map(|(_, age)| age.job())
     }
 
     pub(crate) fn first_at(&self, gate: &Gate) -> Option<Rank> {

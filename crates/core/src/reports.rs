@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use qyard_model::custody::ToHost;
 use qyard_model::ledger::{Change, Place, Span};
 use qyard_model::shepherd::{AttemptId, Order, Report, Steering};
 use qyard_model::{Outcome, Reason, ShepherdId, Tasks, Time};
@@ -30,6 +31,7 @@ impl Core {
                 self.move_tasks(span.key(), Tasks::one(id.position), place);
                 self.entry_mut(id.job).job.started_at.get_or_insert(at);
                 self.lanes.watch(shepherd, now);
+                self.guest_started(now, id, at);
                 self.touch(now, id.job);
             }
             Report::Ended { id, started_at, ended_at, outcome, run } => {
@@ -71,13 +73,18 @@ impl Core {
                 (_, Fate::Rebooted) => Reason::HostLost,
                 _ => Reason::ShepherdLost,
             };
-            for position in span.tasks.positions() {
-                let task = self.take_tasks(span.key(), Tasks::one(position));
-                self.end(task, Outcome::without_exit(reason), None, now);
-            }
-            self.touch(now, span.job);
+            self.lose(now, span, span.tasks, reason);
         }
         self.dismiss(shepherd);
+    }
+
+    /// Ends tasks of the span that may have started, and of which nothing more will be heard.
+    pub(crate) fn lose(&mut self, now: Time, span: Span, tasks: Tasks, reason: Reason) {
+        for position in tasks.positions() {
+            let task = self.take_tasks(span.key(), Tasks::one(position));
+            self.end(task, Outcome::without_exit(reason), None, now);
+        }
+        self.touch(now, span.job);
     }
 
     pub(crate) fn dismiss(&mut self, shepherd: ShepherdId) {
@@ -88,8 +95,12 @@ impl Core {
     /// Tells the shepherd how a running task should now be.
     pub(crate) fn steer(&mut self, span: Span) {
         if let Place::Running { shepherd, suspended, cancelling, .. } = span.place {
-            let id = AttemptId { job: span.job, position: span.tasks.first, attempt: span.attempt };
-            let time_limit = self.jobs[&span.job].job.settings.time_limit;
+            let (position, time_limit) = (span.tasks.first, self.jobs[&span.job].job.settings.time_limit);
+            if !shepherd.is_local() {
+                let steer = ToHost::Steer { lane: shepherd, position, suspended, cancelled: cancelling, time_limit };
+                return self.tell_custodian(shepherd, steer);
+            }
+            let id = AttemptId { job: span.job, position, attempt: span.attempt };
             let steering = Steering { id, suspended, cancelled: cancelling, time_limit };
             self.effects.push(Effect::Order(shepherd, Order::Steer(steering)));
         }
@@ -98,7 +109,11 @@ impl Core {
     pub(crate) fn recall(&mut self, shepherd: ShepherdId) {
         if self.lanes.get(shepherd).is_some_and(|lane| !lane.recalling) {
             self.lanes.update(shepherd, |lane| lane.recalling = true);
-            self.effects.push(Effect::Order(shepherd, Order::Recall));
+            if shepherd.is_local() {
+                self.effects.push(Effect::Order(shepherd, Order::Recall))
+            } else {
+                self.inquire(shepherd)
+            }
         }
     }
 

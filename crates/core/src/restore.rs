@@ -17,7 +17,7 @@ use crate::{Core, MIN_HORIZON};
 impl Core {
     /// Every shepherd that the snapshot or `journals` names is taken as adopted. For each, the
     /// caller then reports its journal, and either `Report::Returned` or that it is gone.
-    /// New shepherds get ids above those and above `last_shepherd`.
+    /// New shepherds get ids above those and above `last_shepherd`. `set_hosts` comes next.
     pub fn restore(
         now: Time,
         (config, capacity): (Arc<Config>, Arc<Capacity>),
@@ -33,11 +33,15 @@ impl Core {
             routes: Default::default(),
             depth: crate::schedule::DEFAULT_DEPTH,
             gpu_watch: Default::default(),
-            reservations: Vec::new(),
+            reservations: Default::default(),
+            home: Default::default(),
+            guests: Default::default(),
+            listed: Default::default(),
             halted: false,
             horizon: MIN_HORIZON,
             last_job: snapshot.last_job,
             jobs: Default::default(),
+            guest_jobs: 0,
             spans: Default::default(),
             queued: Default::default(),
             ready: Default::default(),
@@ -54,7 +58,10 @@ impl Core {
         };
         core.lanes.skip_ids_up_to(last_shepherd);
         let holders = snapshot.spans.iter().filter_map(|span| span.place.shepherd());
-        holders.chain(journals.iter().copied()).for_each(|shepherd| core.lanes.adopt(shepherd));
+        holders
+            .filter(|lane| lane.is_local())
+            .chain(journals.iter().copied())
+            .for_each(|shepherd| core.lanes.adopt(shepherd));
 
         let stored: Vec<_> = snapshot.jobs.iter().map(|job| job.id).collect();
         for mut job in snapshot.jobs {
@@ -62,9 +69,10 @@ impl Core {
             (job.tally.held, job.tally.queued, job.tally.running, job.tally.suspended) = (0, 0, 0, 0);
             core.admit(now, job);
         }
+        core.restore_home(now, &snapshot.custody, &snapshot.spans);
         let mut bookings: BTreeMap<_, _> = snapshot.bookings.into_iter().collect();
         for span in snapshot.spans {
-            if let Some(shepherd) = span.place.shepherd() {
+            if let Some(shepherd) = span.place.shepherd().filter(|lane| lane.is_local()) {
                 let job = &core.jobs[&span.job].job;
                 let asked = || Allocation { demand: job.settings.demand.clone(), ..Allocation::default() };
                 let booking =
@@ -85,6 +93,7 @@ impl Core {
         for (job, since) in snapshot.unrouted.into_iter().filter(|(job, _)| stored.binary_search(job).is_ok()) {
             core.routes.set_refused(job, Some(Refused { since, retry_at: now }));
         }
+        core.restore_guests(snapshot.custody);
         stored.into_iter().for_each(|id| core.review(id));
         for (job, dependency, verdict) in decided {
             core.depend(now, job, vec![(dependency, verdict)]);
@@ -95,6 +104,6 @@ impl Core {
 
     /// The shepherds that `restore` adopted.
     pub fn shepherds(&self) -> Vec<ShepherdId> {
-        self.lanes.iter().map(|(id, _)| id).collect()
+        self.lanes.local().map(|(id, _)| id).collect()
     }
 }

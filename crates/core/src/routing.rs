@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use qyard_model::api::EventKind;
-use qyard_model::config::Pipe;
+use qyard_model::config::{Pipe, Queue};
 use qyard_model::ledger::{Change, History, Job};
 use qyard_model::{JobId, QueueId, Reason, Settings, Tasks, Time, UserId};
 
@@ -37,6 +37,10 @@ impl Routes {
         self.due.insert(job);
     }
 
+    pub(crate) fn retry_all(&mut self) {
+        self.due.extend(self.refused.keys());
+    }
+
     pub(crate) fn owner_found(&mut self, user: UserId) {
         self.due.extend(self.awaiting.remove(&user).into_iter().flatten());
     }
@@ -61,6 +65,7 @@ impl Core {
 
     pub(crate) fn stop_routing(&mut self, job: JobId) {
         self.routes.due.remove(&job);
+        self.stop_forwarding(job);
         if self.routes.set_refused(job, None).is_some() {
             self.changes.push(Change::Unrouted(job, None));
         }
@@ -76,7 +81,9 @@ impl Core {
             while let Some((&job, _)) = self.routes.refused.range(last..).next()
                 && refused_again < MOST_REFUSED_AGAIN
             {
-                refused_again += usize::from(!self.try_to_route(now, job, history));
+                // Room here is no news about a queue on another host.
+                let is_forwarded = self.is_forwarded(&self.jobs[&job].job);
+                refused_again += usize::from(is_forwarded || !self.try_to_route(now, job, history));
                 last = JobId(job.0 + 1);
             }
         }
@@ -99,6 +106,10 @@ impl Core {
 
     /// Says whether the job has moved on.
     fn try_to_route(&mut self, now: Time, id: JobId, history: &dyn History) -> bool {
+        if self.jobs.get(&id).is_some_and(|entry| self.is_forwarded(&entry.job)) {
+            self.forward_again(id);
+            return false;
+        }
         let Some(job) = self.jobs.get(&id).map(|entry| &entry.job).filter(|job| self.is_passing_through(job)) else {
             return false;
         };
@@ -116,6 +127,12 @@ impl Core {
             }
             Err(why) => why,
         };
+        self.not_routed(now, id, &pipe, why);
+        false
+    }
+
+    /// Has the job tried again later, or gives it up.
+    pub(crate) fn not_routed(&mut self, now: Time, id: JobId, pipe: &Pipe, why: String) {
         let earlier = self.routes.refused.get(&id).map(|refused| refused.since);
         let since = earlier.unwrap_or(now);
         let gives_up_at = since + pipe.lifetime;
@@ -129,11 +146,11 @@ impl Core {
             self.changes.extend(earlier.is_none().then_some(Change::Unrouted(id, Some(since))));
             self.routes.set_refused(id, Some(Refused { since, retry_at: (now + pipe.retry_every).min(gives_up_at) }));
         }
-        false
     }
 
     /// A job's lifetime runs only while this holds.
     pub(crate) fn is_passing_through(&self, job: &Job) -> bool {
-        job.state == qyard_model::State::Routing && self.queue(job.queue).is_ok_and(|pipe| !pipe.is_paused)
+        let is_moving = |pipe: &Queue| !pipe.is_paused && pipe.forwarding().is_none();
+        job.state == qyard_model::State::Routing && self.queue(job.queue).is_ok_and(is_moving)
     }
 }

@@ -83,7 +83,8 @@ impl Core {
     pub fn lift(&mut self, user: UserId, bar: Bar) {
         if self.users.bar_to(user) == Some(bar) {
             self.users.barred.remove(&user);
-            self.ready.open(Gate::User(user));
+            self.open(&Gate::User(user));
+            self.forward_all_of(user);
         }
     }
 

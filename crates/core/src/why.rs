@@ -5,8 +5,9 @@ use std::time::Duration;
 use qyard_model::api::{Blocker, Free, Why};
 use qyard_model::ledger::{History, Job};
 use qyard_model::units::format_duration;
-use qyard_model::{JobId, State, Time, WHOLE_GPU};
+use qyard_model::{JobId, State, Time};
 
+use crate::arena::Arena;
 use crate::backfill::{Reservation, Scope};
 use crate::caps::Party;
 use crate::lineup::Rank;
@@ -16,28 +17,45 @@ use crate::{Bar, Core};
 
 const JOBS_NAMED: usize = 5;
 
-fn name(mut jobs: Vec<JobId>) -> String {
-    jobs.sort();
-    jobs.dedup();
-    let more = if jobs.len() > JOBS_NAMED { format!(" and {} more", jobs.len() - JOBS_NAMED) } else { String::new() };
-    let ids: Vec<_> = jobs.iter().take(JOBS_NAMED).map(JobId::to_string).collect();
-    format!("job{} {}{more}", if jobs.len() == 1 { "" } else { "s" }, ids.join(", "))
+pub(crate) fn blocker_of(shortage: &Shortage) -> Blocker {
+    match shortage {
+        Shortage::Cpus | Shortage::Cores => Blocker::Cpus,
+        Shortage::Memory => Blocker::Memory,
+        Shortage::Gpus => Blocker::Gpus,
+        Shortage::Resource(_) | Shortage::Class(_) => Blocker::Resource,
+    }
 }
 
 impl Core {
+    /// `job 3`, `jobs 3, 4`.
+    pub(crate) fn name(&self, jobs: Vec<JobId>) -> String {
+        let mut jobs: Vec<_> = jobs.into_iter().map(|job| self.known_as(job)).collect();
+        jobs.sort();
+        jobs.dedup();
+        let more =
+            if jobs.len() > JOBS_NAMED { format!(" and {} more", jobs.len() - JOBS_NAMED) } else { String::new() };
+        let ids: Vec<_> = jobs.iter().take(JOBS_NAMED).map(|(job, home)| format!("{job}{home}")).collect();
+        format!("job{} {}{more}", if jobs.len() == 1 { "" } else { "s" }, ids.join(", "))
+    }
+
     /// `None` if nothing of the job is left to start.
     pub fn why(&self, now: Time, id: JobId, history: &dyn History) -> Option<Why> {
-        let entry = self.jobs.get(&id).filter(|entry| entry.job.tally.queued + entry.job.tally.held > 0)?;
+        let entry = self.jobs.get(&id)?;
         let job = &entry.job;
         let why = |blocker, message: String| Why {
-            id,
+            id: id.into(),
             state: job.state,
             blocker: Some(blocker),
             message,
             position: None,
             expected_start: None,
         };
-        let at_once = job.settings.at_once.unwrap_or(0);
+        if let Some(message) = self.why_in_custody(job) {
+            return Some(why(Blocker::Host, message));
+        }
+        (job.tally.queued + job.tally.held > 0).then_some(())?;
+        let (at_once, is_local) =
+            (job.settings.at_once.unwrap_or(0), self.queue(job.queue).is_ok_and(|queue| !queue.leads_away));
         Some(if job.locked && (job.tally.queued == 0 || job.paused) {
             why(Blocker::Hold, format!("an operator has stopped it; `qyard show {id}` says who"))
         } else if job.tally.queued == 0 {
@@ -53,14 +71,14 @@ impl Core {
                 .copied()
                 .filter(|on| self.jobs.get(on).is_some_and(|entry| entry.job.state == State::Held));
             let held = Some(held.collect::<Vec<_>>()).filter(|held| !held.is_empty());
-            let hint = held.map(|held| format!("; release {} first", name(held))).unwrap_or_default();
-            why(Blocker::Dependency, format!("it waits for {} to end{hint}", name(awaited)))
+            let hint = held.map(|held| format!("; release {} first", self.name(held))).unwrap_or_default();
+            why(Blocker::Dependency, format!("it waits for {} to end{hint}", self.name(awaited)))
         } else if entry.deferred {
             let message = format!("it waits for its start time; `qyard modify {id} --at now` lifts that");
             Why { expected_start: job.settings.start_at, ..why(Blocker::StartTime, message) }
         } else if let Some((blocker, message)) = self.why_barred(job) {
             why(blocker, message)
-        } else if self.whole.capacity.cpus == 0 {
+        } else if is_local && self.whole.capacity.cpus == 0 {
             why(Blocker::Host, "the daemon has been given no CPUs, by --cpus 0 or host.cpus=0".into())
         } else if let Some(misfit) = self.misfit(Party::of(job), &job.settings.demand) {
             why(Blocker::TooLarge, format!("it {misfit}"))
@@ -68,6 +86,8 @@ impl Core {
             why(Blocker::Host, "the daemon starts no jobs just now; `qyard daemon status` says why".into())
         } else if self.first_queued(id).is_none() {
             Why { blocker: None, ..why(Blocker::Host, "it is starting".into()) }
+        } else if self.is_forwarded(job) && self.wants_a_lane(entry) {
+            why(Blocker::Routing, self.why_forwarding(now, job))
         } else if !entry.is_listed {
             why(
                 Blocker::AtOnce,
@@ -79,19 +99,24 @@ impl Core {
     }
 
     fn why_routing(&self, now: Time, job: &Job, history: &dyn History) -> String {
-        let name = self.config.queue_names.name(job.queue);
-        let (Some(pipe), Some(refused)) = (self.pipe_of(job), self.routes.refused.get(&job.id)) else {
-            return format!("it is about to leave the pipe queue {name}, once its owner has been looked up");
-        };
-        let [retry_in, give_up_in] =
-            [refused.retry_at, refused.since + pipe.lifetime].map(|at| format_duration(at.since(now)));
-        let reasons = self.destination(job, pipe, history).err().unwrap_or_default();
-        format!(
-            "no destination of queue {name} takes it: {reasons}; it is tried again in {retry_in}, and given up in {give_up_in}"
-        )
+        let reasons = self.pipe_of(job).and_then(|pipe| self.destination(job, pipe, history).err());
+        self.why_refused(now, job, &reasons.unwrap_or_default()).unwrap_or_else(|| {
+            let name = self.config.queue_names.name(job.queue);
+            format!("it is about to leave the pipe queue {name}, once its owner has been looked up")
+        })
     }
 
-    fn why_barred(&self, job: &Job) -> Option<(Blocker, String)> {
+    pub(crate) fn why_refused(&self, now: Time, job: &Job, reasons: &str) -> Option<String> {
+        let name = self.config.queue_names.name(job.queue);
+        let (pipe, refused) = (self.pipe_of(job)?, self.routes.refused.get(&job.id)?);
+        let [retry_in, give_up_in] =
+            [refused.retry_at, refused.since + pipe.lifetime].map(|at| format_duration(at.since(now)));
+        Some(format!(
+            "no destination of queue {name} takes it: {reasons}; it is tried again in {retry_in}, and given up in {give_up_in}"
+        ))
+    }
+
+    pub(crate) fn why_barred(&self, job: &Job) -> Option<(Blocker, String)> {
         let name = self.config.queue_names.name(job.queue);
         let message = match (self.config.queues.get(&job.queue), self.users.bar_to(job.owner)) {
             (None, _) => format!("its queue {name} has been deleted; `qyard move {} QUEUE` gives it another", job.id),
@@ -124,63 +149,67 @@ impl Core {
                 };
                 let room = at.map(|at| Duration::from_secs(at.since(now).as_secs())).filter(|room| room.as_secs() > 1);
                 let hint = room.map(|room| format!("; with --time under {} it could start now", format_duration(room)));
-                let message = format!("{under}what is free is kept for job {other}, which is ahead of it");
+                let message =
+                    format!("{under}what is free is kept for {}, which is ahead of it", self.name(vec![other]));
                 (Blocker::Reservation, message + &hint.unwrap_or_default())
             }
             (Some(gate @ Gate::Cap(tab)), _) => (
                 Blocker::Limit,
                 format!("{}; {}", self.lanes.tabs.describe(*tab), self.holders(now, job, gate, &ahead)),
             ),
+            (Some(gate @ Gate::Short(_)), _) if self.arena(job.queue) == Arena::Cluster => {
+                self.why_no_host(now, job, gate, &ahead)
+            }
             (Some(gate @ Gate::Short(shortage)), _) => {
                 let (wanted, has) = free.compare(demand, shortage);
-                let blocker = match shortage {
-                    Shortage::Cpus | Shortage::Cores => Blocker::Cpus,
-                    Shortage::Memory => Blocker::Memory,
-                    Shortage::Gpus => Blocker::Gpus,
-                    Shortage::Resource(_) | Shortage::Class(_) => Blocker::Resource,
-                };
-                (blocker, format!("it needs {wanted}, with {has} free; {}", self.holders(now, job, gate, &ahead)))
+                (
+                    blocker_of(shortage),
+                    format!("it needs {wanted}, with {has} free; {}", self.holders(now, job, gate, &ahead)),
+                )
             }
             _ => (Blocker::Turn, "it fits, and is next once the jobs ahead of it have started".into()),
         };
         Why {
-            id: job.id,
+            id: job.id.into(),
             state: job.state,
             blocker: Some(blocker),
             message,
             position: Some(ahead.len() as u64 + 1),
-            expected_start: gate.and_then(|gate| self.forecast(now, job, gate, &ahead)),
+            expected_start: match self.arena(job.queue) {
+                Arena::Local => gate.and_then(|gate| self.forecast(now, job, gate, &ahead)),
+                Arena::Cluster if ahead.is_empty() && gate.is_some_and(Gate::is_of_host) => {
+                    self.reserve(now, job, None, Scope::Host).and_then(|reservation| reservation.at)
+                }
+                Arena::Cluster => None,
+            },
         }
     }
 
     /// What has to happen before there is room at the gate.
-    fn holders(&self, now: Time, job: &Job, gate: &Gate, ahead: &[Rank]) -> String {
+    pub(crate) fn holders(&self, now: Time, job: &Job, gate: &Gate, ahead: &[Rank]) -> String {
         let scope = if gate.is_of_host() { Scope::Host } else { Scope::Caps };
         let Some(Reservation { waits_for, .. }) = self.reserve(now, job, None, scope) else {
             let suspended = self
-                .occupants(now)
+                .occupants_of(now, self.lanes.iter())
                 .into_iter()
                 .filter(|it| it.is_suspended && self.eases(it.party, &it.allocation.demand, gate));
             return match (suspended.map(|occupant| occupant.job).collect::<Vec<_>>(), scope) {
-                (jobs, _) if !jobs.is_empty() => format!("what it needs is held while suspended by {}", name(jobs)),
+                (jobs, _) if !jobs.is_empty() => {
+                    format!("what it needs is held while suspended by {}", self.name(jobs))
+                }
                 (_, Scope::Caps) => "only a higher limit lets it start".into(),
-                (_, Scope::Host) => "work from outside the queue is using the GPUs that it could have".into(),
+                _ if self.arena(job.queue) == Arena::Cluster => "the hosts' own jobs hold what it needs".into(),
+                _ => "work from outside the queue is using the GPUs that it could have".into(),
             };
         };
         let mut rivals = ahead.iter().map(|rank| &self.jobs[&rank.job()].job);
         if rivals.any(|rival| self.eases(Party::of(rival), &rival.settings.demand, gate)) {
             return "other jobs are ahead of it".into();
         }
-        format!("there is room after the end of {}", name(waits_for))
+        format!("there is room after the end of {}", self.name(waits_for))
     }
 
     pub fn free(&self) -> Free {
-        let free = &self.lanes.free;
-        let gpus = free.capacity.gpus.iter().zip(&free.gpus).filter(|(gpu, _)| !free.barred_gpus.contains(&gpu.uuid));
-        Free {
-            memory_bytes: free.memory_bytes.max(0).unsigned_abs(),
-            gpus: gpus.map(|(_, share)| (*share).max(0) as f64).sum::<f64>().abs() / f64::from(WHOLE_GPU),
-            resources: free.resources.iter().map(|(name, count)| (name.clone(), (*count).max(0) as u32)).collect(),
-        }
+        self.lanes.free.free()
     }
 }

@@ -1,14 +1,14 @@
 //! Looking users up, off the event loop, and outlasting an outage of the directory that knows them.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use qyard_host::accounts;
 use qyard_model::{Account, Refusal, UserId};
 use tokio::sync::Semaphore;
 
-use crate::site::blocking;
+use crate::site::{blocking, locked};
 
 /// A change of somebody's groups holds after this long.
 const FRESH_FOR: Duration = Duration::from_secs(2);
@@ -24,10 +24,6 @@ pub(crate) struct Directory {
     /// A name stays when its account goes, for the lists of history.
     names: Answers<String>,
     turns: Arc<Semaphore>,
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("nothing panics while holding what is known")
 }
 
 impl Directory {

@@ -1,6 +1,7 @@
 //! The daemon: it joins core, store and shepherds, and serves the API.
 
 mod api;
+mod cluster;
 mod directory;
 mod engine;
 mod logging;
@@ -75,7 +76,12 @@ async fn run(home: Home, mode: Mode, open_files: Option<u64>) -> anyhow::Result<
     // First, while this process is still the only one in its cgroup.
     let cgroups = qyard_host::cgroup::discover();
     let setup = set_up(&home, &mode, &mut store).await?;
-    let (site, inbox) = Site::new(home, setup, cgroups, open_files);
+    let name = setup.record.host_name.clone().unwrap_or_else(machine::host_name);
+    let standing = cluster::Standing::new(cluster::Record::load(&store), name)?;
+    if let Some(given) = mode.options.and_then(|options| options.name).filter(|given| *given != standing.name) {
+        bail!("this host is {} to its cluster; leave that before naming it {given}", standing.name);
+    }
+    let (site, inbox) = Site::new(home, setup, standing, cgroups, open_files);
     let site = Arc::new(site);
 
     // Commands that connect while the store loads wait in the socket's backlog.
@@ -89,6 +95,7 @@ async fn run(home: Home, mode: Mode, open_files: Option<u64>) -> anyhow::Result<
     stop_on_signal(&site, SignalKind::hangup())?;
     tokio::spawn(stop_when_unreachable(site.clone()));
     let server = tokio::spawn(api::serve(listener, site.clone())?);
+    cluster::start(&site);
     if mode.is_background {
         background::announce_ready()?;
     }

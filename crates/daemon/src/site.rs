@@ -8,6 +8,7 @@ use qyard_model::{Cgroups, Refusal, Time, UserId};
 use qyard_store::Reader;
 use tokio::sync::{Semaphore, broadcast, mpsc, oneshot, watch};
 
+use crate::cluster::{Cluster, Standing};
 use crate::directory::Directory;
 use crate::engine::{Input, Reply};
 use crate::setup::Setup;
@@ -18,7 +19,7 @@ const READS_AT_ONCE: usize = 64;
 
 pub(crate) struct Site {
     pub(crate) home: Home,
-    pub(crate) host: String,
+    pub(crate) cluster: Cluster,
     pub(crate) cgroups: Cgroups,
     pub(crate) open_files: Option<u64>,
     pub(crate) owner: UserId,
@@ -42,13 +43,14 @@ impl Site {
     pub(crate) fn new(
         home: Home,
         setup: Setup,
+        standing: Standing,
         cgroups: Cgroups,
         open_files: Option<u64>,
     ) -> (Self, mpsc::UnboundedReceiver<Input>) {
         let (engine, inbox) = mpsc::unbounded_channel();
         let site = Self {
             home,
-            host: setup.record.host_name.clone().unwrap_or_else(machine::host_name),
+            cluster: Cluster::new(standing),
             cgroups,
             open_files,
             owner: machine::user(),
@@ -68,6 +70,10 @@ impl Site {
 
     pub(crate) fn setup(&self) -> Arc<Setup> {
         self.setup.borrow().clone()
+    }
+
+    pub(crate) fn standing(&self) -> Arc<Standing> {
+        self.cluster.standing.borrow().clone()
     }
 
     pub(crate) fn tell(&self, input: Input) {
@@ -117,8 +123,12 @@ impl Site {
     }
 
     pub(crate) fn spare_readers(&self) -> std::sync::MutexGuard<'_, Vec<Reader>> {
-        self.readers.lock().expect("nothing panics while holding the readers")
+        locked(&self.readers)
     }
+}
+
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while holding a lock")
 }
 
 /// Runs slow work off the event loop.

@@ -4,17 +4,18 @@
 
 use std::ffi::OsStr;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use qyard_model::{Bytes, Environment};
+use qyard_model::{Bytes, Environment, FolderId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
 use crate::accounts::Identity;
-use crate::{Doing, machine, output, wire};
+use crate::{Doing, machine, output, scratch, staging, wire};
 
 /// The first argument with which `qyard` runs an errand, which it reads from standard input.
 pub const ARGUMENT: &str = "__errand";
@@ -28,13 +29,61 @@ pub struct Errand {
     pub task: Task,
 }
 
+/// All but `Run` print one byte once they can no longer be refused, and then what they have to give.
 #[derive(Serialize, Deserialize)]
 pub enum Task {
-    /// Prints one byte if the file can be read or is not there yet. Then prints the file from the
-    /// offset, as it grows, until standard input is closed.
-    Read { path: Bytes, offset: u64 },
+    /// Gives the file from the offset, as it grows, until standard input is closed. It need not be there yet.
+    Read {
+        path: Bytes,
+        offset: u64,
+    },
     /// Becomes a shell that runs the line, and leads a process group.
-    Run { line: Bytes, folder: Bytes, umask: u32, environment: Environment },
+    Run {
+        line: Bytes,
+        folder: Bytes,
+        umask: u32,
+        environment: Environment,
+    },
+    /// Gives what `read_look` reads.
+    Look(Vec<Bytes>),
+    /// Gives a sealed archive of paths within the folder.
+    Pack {
+        folder: Bytes,
+        paths: Vec<Bytes>,
+        may_be_missing: bool,
+    },
+    /// Takes one, and gives the names of the paths that it lacked.
+    Unpack {
+        folder: Bytes,
+        paths: Vec<Bytes>,
+        is_new: bool,
+        umask: u32,
+    },
+    /// Takes a sealed stream.
+    Write {
+        path: Bytes,
+        append: bool,
+        umask: u32,
+    },
+    Empty(Bytes),
+    Remove(Bytes),
+}
+
+/// For each folder, which it is or why it cannot be entered.
+pub type Look = Vec<Result<FolderId, String>>;
+
+pub fn read_look(mut given: Vec<u8>) -> io::Result<Look> {
+    wire::decode(&mut given)?.pop().ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+}
+
+fn begin() -> io::Result<std::fs::File> {
+    // Not `Stdout`, which would look for line ends.
+    let mut out = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    out.write_all(b"+").map(|()| out)
+}
+
+fn set_umask(umask: u32) {
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(umask));
 }
 
 impl Errand {
@@ -57,21 +106,43 @@ pub fn main() -> io::Result<()> {
     crate::process::close_inherited()?;
     rustix::process::setsid()?;
     let (mut received, mut piece) = (Vec::new(), [0; 16 << 10]);
-    let Errand { identity, task } = loop {
+    let (Errand { identity, task }, begun) = loop {
         match io::stdin().read(&mut piece)? {
             0 => return Err(io::Error::other("only the daemon gives errands")),
             count => received.extend(&piece[..count]),
         }
-        if let Some(errand) = wire::decode(&mut received)?.pop() {
-            break errand;
+        if let Some((errand, rest)) = wire::decode_one(&received)? {
+            break (errand, rest);
         }
     };
     identity.iter().try_for_each(|identity| identity.credentials().assume())?;
+    let input = begun.chain(io::stdin());
     match task {
+        Task::Look(folders) => {
+            let (look, mut given) = (folders.iter().map(|folder| staging::folder_id(folder.as_path())), Vec::new());
+            wire::encode(&Look::from_iter(look.map(|id| id.map_err(|error| error.to_string()))), &mut given);
+            begin()?.write_all(&given)
+        }
+        Task::Pack { folder, paths, may_be_missing } => staging::pack(folder.as_path(), &paths, may_be_missing, begin),
+        Task::Unpack { folder, paths, is_new, umask } => {
+            is_new.then(|| staging::make_work_folder(folder.as_path())).transpose()?;
+            set_umask(umask);
+            let missing = staging::unpack(input, folder.as_path(), &paths)?;
+            begin()?.write_all(missing.iter().map(Bytes::to_string).collect::<Vec<_>>().join(", ").as_bytes())
+        }
+        Task::Write { path, append, umask } => {
+            set_umask(umask);
+            staging::write_output(input, path.as_path(), append).and_then(|()| begin().map(drop))
+        }
+        Task::Empty(path) => staging::empty(path.as_path()).and_then(|()| begin().map(drop)),
+        Task::Remove(folder) => {
+            scratch::remove_own(folder.as_path());
+            begin().map(drop)
+        }
         Task::Read { path, offset } => follow(&path, offset),
         Task::Run { line, folder, umask, environment } => {
             crate::process::default_all_signals();
-            rustix::process::umask(rustix::fs::Mode::from_raw_mode(umask));
+            set_umask(umask);
             std::env::set_current_dir(folder.as_path()).doing("enter", folder.as_path())?;
             let variables = environment.entries().filter_map(|entry| {
                 let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
@@ -86,8 +157,7 @@ pub fn main() -> io::Result<()> {
 fn follow(path: &Bytes, offset: u64) -> io::Result<()> {
     let open =
         || output::open(path.as_path())?.map(|mut file| file.seek(SeekFrom::Start(offset)).map(|_| file)).transpose();
-    let (mut file, mut out, input) = (open()?, io::stdout(), io::stdin());
-    out.write_all(b"+")?;
+    let (mut file, mut out, input) = (open()?, begin()?, io::stdin());
     let mut pause = Timespec::default();
     loop {
         let is_last = poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&pause))? > 0;
@@ -97,7 +167,7 @@ fn follow(path: &Bytes, offset: u64) -> io::Result<()> {
             let unread = file.metadata()?.len().saturating_sub(file.stream_position()?);
             io::copy(&mut file.take(unread), &mut out)?;
         }
-        out.flush()?;
+
         if is_last {
             return Ok(());
         }

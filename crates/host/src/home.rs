@@ -28,6 +28,11 @@ const SHARED_FILE_SYSTEMS: [u32; 10] = [
 /// A home with this file in it serves all users, and no command starts its daemon.
 const SHARED_SIGN: &str = "shared";
 
+pub(crate) fn is_on_network(path: &Path) -> bool {
+    let file_system = path.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok());
+    file_system.is_some_and(|found| SHARED_FILE_SYSTEMS.contains(&(found.f_type as u32)))
+}
+
 fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
@@ -65,9 +70,7 @@ impl Home {
 
     pub fn at(root: &Path) -> io::Result<Self> {
         let root = std::path::absolute(root).doing("find", root)?;
-        let file_system = root.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok());
-        let is_shared = file_system.is_some_and(|found| SHARED_FILE_SYSTEMS.contains(&(found.f_type as u32)));
-        if is_shared {
+        if is_on_network(&root) {
             Self::on_shared_file_system(root)
         } else {
             Ok(Self { state: root.clone(), run: root.join("run"), root })
@@ -135,6 +138,11 @@ impl Home {
 
     pub fn run_folder(&self) -> &Path {
         &self.run
+    }
+
+    /// There while the daemon is in a cluster, so that a command need not ask.
+    pub fn cluster_sign(&self) -> PathBuf {
+        self.run.join("cluster")
     }
 
     pub fn socket(&self) -> PathBuf {

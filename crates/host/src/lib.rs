@@ -11,12 +11,15 @@ pub mod gpu;
 mod home;
 pub mod journal;
 pub mod machine;
+pub mod network;
 pub mod output;
 mod process;
 pub mod rlimits;
 pub mod scratch;
+pub mod seal;
 pub mod shepherd;
 pub mod socket;
+pub mod staging;
 pub mod terminal;
 pub mod wire;
 

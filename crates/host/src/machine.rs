@@ -52,6 +52,13 @@ pub fn boot_id() -> io::Result<String> {
     Ok(std::fs::read_to_string(path).doing("read", path)?.trim().to_owned())
 }
 
+/// What a copy of the file would not have.
+pub fn file_identity(path: &Path) -> io::Result<String> {
+    let found = path.metadata()?;
+    let born = found.created().ok().and_then(|at| at.duration_since(std::time::UNIX_EPOCH).ok()).unwrap_or_default();
+    Ok(format!("{}-{}", std::os::unix::fs::MetadataExt::ino(&found), born.as_nanos()))
+}
+
 pub fn user() -> UserId {
     UserId(rustix::process::geteuid().as_raw())
 }

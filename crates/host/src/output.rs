@@ -37,6 +37,38 @@ pub fn path(home: &Home, AttemptId { job, position, attempt }: AttemptId, stream
     })
 }
 
+/// Keeps a sealed copy of what an attempt printed on another host, of up to `most` bytes.
+pub fn receive(home: &Home, id: AttemptId, stream: Stream, source: impl io::Read, most: u64) -> io::Result<()> {
+    let to = path(home, id, stream);
+    let folder = to.parent().unwrap_or(&to);
+    create_folders(folder)?;
+    // So named that it goes with its job if the daemon dies now.
+    let mut whole =
+        tempfile::Builder::new().prefix(&format!("{}.", id.job)).tempfile_in(folder).doing("write in", folder)?;
+    let mut content = io::BufReader::with_capacity(256 << 10, io::Read::take(crate::seal::Unsealer::new(source), most));
+    if io::copy(&mut content, whole.as_file_mut()).doing("write", &to)? == most {
+        return Err(io::Error::other("it is more than the daemon keeps for one user"));
+    }
+    whole.persist(&to).map(drop).doing("write", &to)
+}
+
+/// The same for an attempt that ran on this very host, as the guest `from`.
+pub fn adopt(home: &Home, from: AttemptId, id: AttemptId, stream: Stream) -> io::Result<()> {
+    let to = path(home, id, stream);
+    create_folders(to.parent().unwrap_or(&to))?;
+    match fs::hard_link(path(home, from, stream), &to) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::AlreadyExists) => Ok(()),
+        result => result.doing("write", &to),
+    }
+}
+
+/// Says whether it is the first to ask, of all that are about to write the file which an array's tasks share.
+pub fn is_first_to_write(home: &Home, job: JobId, stream: Stream) -> io::Result<bool> {
+    let mut witness = open_witness(home, job, stream)?;
+    let is_first = witness.metadata()?.len() == 0;
+    if is_first { io::Write::write_all(&mut witness, b"+").map(|()| true) } else { Ok(false) }
+}
+
 /// The file that tells an array's tasks whether one of them has emptied the output that they share.
 pub(crate) fn open_witness(home: &Home, job: JobId, stream: Stream) -> io::Result<File> {
     let path = folder_of(home, job).join(format!("{job}.emptied-{}", extension(stream)));

@@ -36,6 +36,12 @@ impl Drop for Scratch {
     }
 }
 
+/// With the caller's own rights.
+pub(crate) fn remove_own(folder: &Path) {
+    let found = folder.symlink_metadata().ok().filter(|found| found.is_dir() && found.uid() == machine::user().0);
+    found.into_iter().for_each(|found| remove(folder, found.dev()));
+}
+
 /// For an attempt whose shepherd was lost.
 pub fn remove_left(root: &Path, mark: Mark, id: AttemptId) {
     let (entries, prefix) = (fs::read_dir(root).into_iter().flatten().flatten(), prefix(mark, id));

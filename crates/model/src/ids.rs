@@ -5,13 +5,20 @@ use std::str::FromStr;
 
 use crate::{Refusal, serde_as_text};
 
-/// Never repeats within a store. A string in JSON, so that it can later name a host too.
+/// Never repeats within a store. A string in JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub i64);
 
 impl JobId {
     pub const MIN: Self = Self(0);
-    pub const MAX: Self = Self(i64::MAX);
+    /// Of a host's own jobs.
+    pub const MAX: Self = Self((1 << 34) - 1);
+    /// Guests, which are tasks that a host has in custody, are numbered from here. No user sees those numbers.
+    pub const FIRST_GUEST: Self = Self(1 << 62);
+
+    pub fn is_guest(self) -> bool {
+        self >= Self::FIRST_GUEST
+    }
 
     /// The first and last of each run of consecutive ids.
     pub fn runs(ascending: &[Self]) -> impl Iterator<Item = (Self, Self)> {
@@ -35,8 +42,60 @@ impl FromStr for JobId {
 
 serde_as_text!(JobId);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// Names a lane: a shepherd here, or a consignment to a host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub struct ShepherdId(pub i64);
+
+impl ShepherdId {
+    /// Consignments are numbered above this, and their numbers never repeat.
+    pub const LAST_LOCAL: Self = Self(1 << 40);
+
+    pub fn is_local(self) -> bool {
+        self <= Self::LAST_LOCAL
+    }
+}
+
+/// Drawn at random when a host joins, so one that joins again under its old name is another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+pub struct HostId(pub u32);
+
+impl HostId {
+    /// What a host's own core and store call it.
+    pub const HERE: Self = Self(0);
+    /// Of an array whose tasks have gone to more than one.
+    pub const SEVERAL: Self = Self(u32::MAX);
+}
+
+/// It needs no allocation, so an id can be copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostName(arrayvec::ArrayString<{ crate::limits::LABEL_BYTES }>);
+
+impl std::ops::Deref for HostName {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for HostName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self)
+    }
+}
+
+impl FromStr for HostName {
+    type Err = Refusal;
+
+    /// It starts with a letter, so that `1.5` is no id.
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        let name = arrayvec::ArrayString::from(&crate::check_label(text)?).ok();
+        let name = name.filter(|name| name.starts_with(|c: char| c.is_ascii_alphabetic()));
+        name.map(Self).ok_or_else(|| Refusal::invalid("a host's name starts with a letter"))
+    }
+}
+
+serde_as_text!(HostName);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub struct UserId(pub u32);
@@ -53,7 +112,7 @@ pub struct QueueId(pub u32);
 
 /// A run of a job's tasks, by position: the first task is 0 whatever the array's indices are, and
 /// a plain job is one task. Both ends are included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Tasks {
     pub first: u32,
     pub last: u32,
@@ -87,12 +146,14 @@ impl Tasks {
     }
 }
 
-/// An id as people type it: `12`, `12-20`, `last`, `12_3` or `12_3-7`.
+/// An id as people type it: `12`, `12-20`, `last`, `12_3` or `12_3-7`, and any of these with `.host`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     pub jobs: JobRef,
     /// The lowest and highest array index meant.
     pub indices: Option<(u32, u32)>,
+    /// The job's home, unless that is the head of the cluster or the only host.
+    pub host: Option<HostName>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,7 +166,7 @@ pub enum JobRef {
 
 impl From<JobId> for Target {
     fn from(job: JobId) -> Self {
-        Self { jobs: JobRef::One(job), indices: None }
+        Self { jobs: JobRef::One(job), indices: None, host: None }
     }
 }
 
@@ -121,6 +182,10 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, Refusal> {
         let parse = || {
+            let (text, host) = match text.split_once('.') {
+                Some((rest, host)) => (rest, Some(host.parse().ok()?)),
+                None => (text, None),
+            };
             let (jobs, indices) = match text.split_once('_') {
                 Some((jobs, indices)) => (jobs, Some(parse_bounds(indices)?)),
                 None => (text, None),
@@ -131,9 +196,9 @@ impl FromStr for Target {
                 None if jobs.eq_ignore_ascii_case("last") => JobRef::Last,
                 _ => return None,
             };
-            Some(Self { jobs, indices })
+            Some(Self { jobs, indices, host })
         };
-        parse().ok_or_else(|| Refusal::invalid("an id looks like 12, 12-20, 12_3, 12_3-7 or last"))
+        parse().ok_or_else(|| Refusal::invalid("an id looks like 12, 12-20, 12_3, 12_3-7, 12.host or last"))
     }
 }
 
@@ -148,7 +213,8 @@ impl fmt::Display for Target {
             Some((low, high)) if low == high => write!(f, "_{low}"),
             Some((low, high)) => write!(f, "_{low}-{high}"),
             None => Ok(()),
-        }
+        }?;
+        self.host.iter().try_for_each(|host| write!(f, ".{host}"))
     }
 }
 

@@ -1,8 +1,9 @@
 //! The durable records: what the core decides and the store keeps.
 
 use crate::api::{Amendment, EventKind};
+use crate::custody::{CustodyChange, CustodySnapshot};
 use crate::{
-    Allocation, Bytes, Condition, Environment, GroupId, JobId, Notice, Outcome, QueueId, Reason, Refusal, Run,
+    Allocation, Bytes, Condition, Environment, GroupId, HostId, JobId, Notice, Outcome, QueueId, Reason, Refusal, Run,
     Settings, ShepherdId, Spec, State, Tally, Tasks, Time, UserId,
 };
 
@@ -22,6 +23,8 @@ pub struct Job {
     pub paused: bool,
     /// Held or suspended by an operator, which its owner cannot undo.
     pub locked: bool,
+    /// Where it last went.
+    pub host: HostId,
     pub submitted_at: Time,
     pub started_at: Option<Time>,
     pub ended_at: Option<Time>,
@@ -67,7 +70,7 @@ impl Span {
 pub enum Place {
     Held,
     Queued,
-    /// The shepherd may start it at any moment, or may have already.
+    /// The shepherd, or the host, may start it at any moment, or may have already.
     Granted(ShepherdId),
     Running {
         shepherd: ShepherdId,
@@ -103,6 +106,7 @@ pub struct Ending {
     pub attempt: u32,
     pub outcome: Outcome,
     pub from: EndedFrom,
+    pub host: HostId,
     pub started_at: Option<Time>,
     pub ended_at: Time,
     pub run: Option<Run>,
@@ -156,6 +160,7 @@ pub enum Change {
     /// Since when no destination of its pipe has taken the job; `None` once that is over.
     Unrouted(JobId, Option<Time>),
     Notice(Notice),
+    Custody(CustodyChange),
 }
 
 /// Everything unfinished, from which a core is rebuilt.
@@ -167,6 +172,7 @@ pub struct Snapshot {
     pub bookings: Vec<(ShepherdId, Allocation)>,
     pub unmet: Vec<(JobId, Dependency)>,
     pub unrouted: Vec<(JobId, Time)>,
+    pub custody: CustodySnapshot,
 }
 
 /// Some tasks of one job, as a command selects them.

@@ -3,8 +3,10 @@
 pub mod api;
 mod array;
 mod bytes;
+pub mod cluster;
 pub mod config;
 mod confinement;
+pub mod custody;
 mod ids;
 pub mod ledger;
 pub mod limits;
@@ -19,12 +21,13 @@ pub mod shepherd;
 mod spec;
 mod state;
 mod time;
+mod travel;
 pub mod units;
 
 pub use array::{ArraySpec, Indices};
 pub use bytes::{Bytes, printable};
 pub use confinement::{Cgroups, Limit, Limits, Warning};
-pub use ids::{GroupId, JobId, JobRef, QueueId, ShepherdId, Target, Tasks, UserId};
+pub use ids::{GroupId, HostId, HostName, JobId, JobRef, QueueId, ShepherdId, Target, Tasks, UserId};
 pub use measure::{Amounts, Measure};
 pub use notice::{Channel, MailEvent, Notice, Notify, check_address};
 pub use outcome::{Exit, Outcome, Run, StartFailure, StartStep};
@@ -35,9 +38,13 @@ pub use resources::{Allocation, Capacity, Demand, Extras, Gpu, WHOLE_GPU, check_
 pub use spec::{Condition, Environment, Input, JOB_VARIABLES, Settings, Spec, command_line};
 pub use state::{Reason, State, Tally};
 pub use time::Time;
+pub use travel::{FolderId, Landmark, Travel, Visit};
 
 /// The queue that every new daemon has.
 pub const DEFAULT_QUEUE: &str = "batch";
+
+/// The queue that `cluster init` makes, whose jobs run on any host.
+pub const CLUSTER_QUEUE: &str = "cluster";
 
 /// Where programs are looked for by a job that has no `PATH`.
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";

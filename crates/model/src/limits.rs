@@ -31,6 +31,11 @@ pub const CONFIG_BYTES: usize = 4 << 20;
 /// Of one user of a shared daemon.
 pub const CONNECTIONS: usize = 1024;
 
+pub const HOSTS: usize = 10_000;
+/// Paths that one job stages in and out.
+pub const STAGED_PATHS: usize = 1_000;
+/// Of one message between hosts: room for the largest job once it is escaped as JSON.
+pub const MESSAGE_BYTES: usize = 64 << 20;
 pub const ARRAY_TASKS: u32 = 100_000_000;
 pub const ARRAY_PARTS: usize = 1_000;
 pub const DEPENDENCIES: usize = 100_000;

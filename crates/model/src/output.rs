@@ -3,7 +3,7 @@
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, JobId, Refusal};
+use crate::{Bytes, Refusal};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,7 +39,7 @@ impl OutputPattern {
     }
 
     /// `{task}` is 0 outside an array. A name cannot lead to another folder.
-    pub fn expand(&self, job: JobId, index: Option<u32>, name: &[u8]) -> Bytes {
+    pub fn expand(&self, job: impl ToString, index: Option<u32>, name: &[u8]) -> Bytes {
         let name = if name == b".." { b"__".to_vec() } else { name.replace("/", "_") };
         let numbered = self.0.replace("{id}", job.to_string()).replace("{task}", index.unwrap_or(0).to_string());
         Bytes(numbered.replace("{name}", name))

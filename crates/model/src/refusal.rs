@@ -20,6 +20,10 @@ pub enum RefusalKind {
     Conflict,
     /// The daemon cannot do it now, for example on a full disk.
     Unavailable,
+    /// The host that it is for cannot be reached, and has not been given it.
+    Unreachable,
+    /// That host was lost while it had the request, which it may or may not have carried out.
+    Interrupted,
 }
 
 impl Refusal {

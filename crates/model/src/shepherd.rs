@@ -56,6 +56,7 @@ pub struct Grant {
 /// What the site and the queue add to a job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
+    pub host: String,
     pub queue: String,
     pub owner: UserId,
     pub group: GroupId,

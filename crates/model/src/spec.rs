@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
 use crate::{
-    Amounts, Bytes, Demand, Indices, Limits, Measure, Notify, OutputPattern, Refusal, Stream, Time, Warning,
-    check_address, limits, printable,
+    Amounts, Bytes, Demand, Indices, JobId, Limits, Measure, Notify, OutputPattern, Refusal, Stream, Target, Time,
+    Travel, Visit, Warning, check_address, limits, printable,
 };
 
 /// Variables that describe one job, and so are never passed on to a job that it submits.
@@ -58,6 +58,8 @@ pub struct Spec {
     /// A shell line for when the whole job has ended.
     #[serde(default)]
     pub on_end: Option<Bytes>,
+    #[serde(default)]
+    pub travel: Option<Box<Travel>>,
 }
 
 /// How a job in the foreground is joined to the command that waits for it.
@@ -71,6 +73,36 @@ pub enum Input {
 }
 
 impl Spec {
+    pub fn visit(&self) -> Option<&Visit> {
+        self.travel.as_ref()?.visit.as_ref()
+    }
+
+    /// What the job that is stored as `id` knows itself by, wherever it runs.
+    pub fn known_as(&self, id: JobId) -> Target {
+        let host = self.travel.as_ref().and_then(|travel| travel.home);
+        Target { host, ..self.visit().map_or(id, |visit| visit.job).into() }
+    }
+
+    /// The file that `-o` or `-e` names for a task.
+    pub fn named_file(&self, id: JobId, position: u32, stream: Stream) -> Option<Bytes> {
+        let path = self.expand(self.pattern(stream)?, id, position);
+        Some(self.folder.as_path().join(path.as_path()).into())
+    }
+
+    pub fn expand(&self, pattern: &OutputPattern, id: JobId, position: u32) -> Bytes {
+        pattern.expand(self.known_as(id), self.array.as_ref().map(|indices| indices.index(position)), &self.name)
+    }
+
+    /// As `named_file`, unless this host keeps the stream, to be sent to that file afterwards.
+    pub fn file_here(&self, id: JobId, position: u32, stream: Stream) -> Option<Bytes> {
+        self.named_file(id, position, stream).filter(|_| !self.visit().is_some_and(|visit| visit.spools(stream)))
+    }
+
+    /// Whether all the tasks of an array write the stream to one file.
+    pub fn has_common_file(&self, stream: Stream) -> bool {
+        self.array.is_some() && self.pattern(stream).is_some_and(|pattern| !pattern.is_per_task())
+    }
+
     pub fn pattern(&self, stream: Stream) -> Option<&OutputPattern> {
         match stream {
             Stream::Stdout => self.output.as_ref(),
@@ -139,7 +171,7 @@ impl Spec {
             check_word("an output path", &pattern.0, limits::PATH_BYTES)?;
             pattern.check()?;
         }
-        Ok(())
+        self.travel.iter().try_for_each(|travel| travel.check())
     }
 }
 

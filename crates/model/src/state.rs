@@ -18,6 +18,8 @@ pub enum State {
     Routing,
     Running,
     Suspended,
+    /// Its files are being copied to or from the host that runs it.
+    Staging,
     Succeeded,
     Failed,
     Cancelled,
@@ -47,7 +49,7 @@ pub enum Reason {
     Cancelled,
     DependencyFailed,
     StartFailed,
-    /// The machine restarted while the job was, or may have been, running.
+    /// The machine restarted, or was declared gone, while the job was, or may have been, running.
     HostLost,
     /// The process that supervised the job was killed.
     ShepherdLost,
@@ -62,6 +64,13 @@ pub enum Reason {
     PrologueFailed,
     /// No destination of its pipe took it in time.
     Unroutable,
+    /// A host that has tasks of it is silent. They may still be running, so they start nowhere else.
+    OutOfContact,
+    /// Of a guest: given back to its home unstarted.
+    Returned,
+    StageInFailed,
+    /// Its files could not be brought back, and are kept on the host that ran it.
+    NotDelivered,
 }
 
 /// How many of a job's tasks are in each state.
@@ -81,7 +90,7 @@ impl Tally {
         match state {
             State::Held => &mut self.held,
             State::Waiting | State::Queued | State::Routing => &mut self.queued,
-            State::Running => &mut self.running,
+            State::Running | State::Staging => &mut self.running,
             State::Suspended => &mut self.suspended,
             State::Succeeded => &mut self.succeeded,
             State::Failed => &mut self.failed,

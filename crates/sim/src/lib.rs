@@ -4,6 +4,8 @@
 //! strike between any two. Then the faults stop, everything must end, and what the store says is
 //! held against what really ran. The same scenario always runs the same way.
 
+pub mod cluster;
+mod machine;
 mod shepherd;
 mod site;
 mod truth;
@@ -41,6 +43,9 @@ pub struct Summary {
     pub lost_to_reboots: usize,
     pub revived: usize,
     pub routed: usize,
+    pub routing_loops: usize,
+    /// Commands that could not reach a host, and said so.
+    pub out_of_contact: usize,
 }
 
 impl Scenario {
@@ -60,3 +65,7 @@ macro_rules! promise {
 use promise;
 
 type Verdict<T = ()> = Result<T, String>;
+
+fn sound<T>(result: Result<T, impl std::fmt::Debug>) -> T {
+    result.expect("a store in memory does not fail")
+}

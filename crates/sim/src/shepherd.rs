@@ -15,7 +15,9 @@ pub(crate) struct Running {
     pub(crate) allocation: Allocation,
     pub(crate) started_at: Time,
     pub(crate) ends_at: Time,
-    pub(crate) exit_code: u8,
+    /// Unless it is cancelled.
+    pub(crate) outcome: Outcome,
+    pub(crate) has_output: bool,
     pub(crate) suspended: bool,
     pub(crate) cancelled: bool,
 }
@@ -32,6 +34,13 @@ pub(crate) struct Shepherd {
 }
 
 impl Shepherd {
+    /// Whether it has anything to do or to tell without being asked.
+    pub(crate) fn is_busy(&self) -> bool {
+        let is_working =
+            self.running.as_ref().map_or(!self.granted.is_empty(), |task| task.cancelled || !task.suspended);
+        self.is_dead || is_working || !self.inbox.is_empty() || !self.outbox.is_empty()
+    }
+
     pub(crate) fn take_message(&mut self) {
         match self.inbox.pop_front() {
             Some(Message::Grant { first, count, allocation }) => {
@@ -74,9 +83,10 @@ impl Shepherd {
             self.running.take_if(|running| running.cancelled || (!running.suspended && running.ends_at <= now))?;
         let outcome = match running.cancelled {
             true => Outcome { exit: Some(Exit::Signal(15)), reason: Some(Reason::Cancelled) },
-            false => Outcome { exit: Some(Exit::Code(running.exit_code)), reason: None },
+            false => running.outcome,
         };
-        let run = Run { wall_micros: running.ends_at.0 - running.started_at.0, ..Run::default() };
+        let wall_micros = running.ends_at.0 - running.started_at.0;
+        let run = Run { wall_micros, stdout_bytes: running.has_output.into(), ..Run::default() };
         let report = Report::Ended { id: running.id, started_at: running.started_at, ended_at: now, outcome, run };
         self.journal.pop_back();
         self.journal.push_back(report);

@@ -26,6 +26,8 @@ struct Limit {
 pub(crate) struct Site {
     limits: Vec<Limit>,
     document: Document,
+    /// The queues that users name, some of them more than once.
+    pub(crate) entrances: Vec<&'static str>,
     pub(crate) config: Arc<Config>,
 }
 
@@ -35,7 +37,7 @@ pub(crate) fn account(user: u32) -> Arc<Account> {
 }
 
 impl Site {
-    pub(crate) fn new(rng: &mut Rng) -> Self {
+    pub(crate) fn new(rng: &mut Rng, has_limits: bool) -> Self {
         let mut document = Document::default();
         let queue = |name: &str| Section::Queue(name.into());
         let sections = BATCH_QUEUES.map(queue).into_iter().chain([Section::Complex("both".into()), Section::Site]);
@@ -53,19 +55,33 @@ impl Site {
         set(&queue("pipe"), "lifetime", "2s".into());
 
         let mut limits = BTreeMap::new();
-        for _ in 0..rng.u8(..7) {
+        for _ in 0..if has_limits { rng.u8(..7) } else { 0 } {
             let (over, per) = (sections[rng.usize(..5)].clone(), ["total", "per-user", "per-group"][rng.usize(..3)]);
             let (measure, most) = (["running", "cpus", "resource.licence"][rng.usize(..3)], rng.u64(1..=4));
             set(&over, &format!("{per}.{measure}"), most.to_string());
             limits.insert((over.clone(), per, measure), Limit { over, per, measure, most });
         }
         let config = Config::read(&document, Default::default(), false).expect("a sound configuration");
-        Self { limits: limits.into_values().collect(), document, config: Arc::new(config) }
+        let entrances = vec!["batch", "batch", "batch", "other", "third", "pipe"];
+        Self { limits: limits.into_values().collect(), document, entrances, config: Arc::new(config) }
+    }
+
+    /// Makes the queue if need be, and without one sets a key of the site. It counts from the next `read`.
+    pub(crate) fn set(&mut self, queue: Option<&str>, key: &str, text: impl ToString) {
+        let table = match queue {
+            Some(name) => self.document.queues.entry(name.into()).or_default(),
+            None => &mut self.document.site,
+        };
+        table.insert(key.into(), text.to_string());
+    }
+
+    pub(crate) fn read(&mut self) {
+        let config = Config::read(&self.document, self.config.queue_names.clone(), false);
+        self.config = Arc::new(config.expect("a sound configuration"));
     }
 
     pub(crate) fn some_queue(&self, rng: &mut Rng) -> QueueId {
-        let name = ["batch", "batch", "batch", "other", "third", "pipe"][rng.usize(..6)];
-        self.config.find_queue(Some(name)).expect("the queue exists")
+        self.config.find_queue(rng.choice(&self.entrances).copied()).expect("the queue exists")
     }
 
     /// Pauses one queue or none, and resumes the rest.
@@ -74,8 +90,7 @@ impl Site {
         for (name, table) in &mut self.document.queues {
             table.insert("paused".into(), (paused == Some(name)).to_string());
         }
-        let config = Config::read(&self.document, self.config.queue_names.clone(), false);
-        self.config = Arc::new(config.expect("a sound configuration"));
+        self.read();
     }
 
     pub(crate) fn check_limits(&self, running: &[(Party, &Allocation)]) -> Verdict {

@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use qyard_model::ledger::{Dependency, Ending};
 use qyard_model::shepherd::AttemptId;
 use qyard_model::{
-    Allocation, Capacity, Condition, JobId, Outcome, Reason, Settings, State, Tally, Tasks, Time, UserId,
+    Allocation, Capacity, Condition, HostId, JobId, Outcome, Reason, Settings, State, Tally, Tasks, Time, UserId,
 };
 use qyard_store::Reader;
 
-use crate::site::Party;
 use crate::{Verdict, promise};
 
 #[derive(Clone)]
@@ -18,15 +17,14 @@ pub(crate) struct Known {
     pub(crate) tasks: u32,
     pub(crate) settings: Settings,
     pub(crate) dependencies: Vec<Dependency>,
-    pub(crate) is_long: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Life {
     Running,
     Ended(Outcome),
-    /// It ended, but the power failed before that was durable, or may have.
-    EndedBeforePowerLoss(Outcome),
+    /// It ended, but the power failed or the disk was wiped before that was durable at home, or may have been.
+    EndedUnsaved(Outcome),
     Killed,
 }
 
@@ -39,7 +37,10 @@ pub(crate) struct Truth {
     /// Tasks whose cancel or hold was acknowledged, and not asked to be undone since.
     pub(crate) barred: BTreeSet<(JobId, u32)>,
     pub(crate) retried: BTreeSet<JobId>,
-    pub(crate) parties: BTreeMap<AttemptId, Party>,
+    /// Where the attempts of guests ran, as their home calls it.
+    pub(crate) hosts: BTreeMap<AttemptId, HostId>,
+    /// Those whose files a host gave up on.
+    pub(crate) undelivered: BTreeSet<AttemptId>,
 }
 
 impl Truth {
@@ -54,11 +55,30 @@ impl Truth {
     }
 
     fn has_succeeded(&self, job: JobId, position: u32) -> bool {
-        let is_success = |life: &Life| matches!(life, Life::Ended(outcome) | Life::EndedBeforePowerLoss(outcome) if outcome.state() == State::Succeeded);
+        let is_success = |life: &Life| matches!(life, Life::Ended(outcome) | Life::EndedUnsaved(outcome) if outcome.state() == State::Succeeded);
         self.lives(job, Tasks::one(position)).any(|(_, life)| is_success(life))
     }
 
-    pub(crate) fn start(&mut self, now: Time, id: AttemptId) -> Verdict {
+    pub(crate) fn enter(&mut self, now: Time, id: AttemptId, life: Life) -> Verdict {
+        if life == Life::Running {
+            self.check_start(now, id)?;
+        }
+        self.attempts.insert(id, life);
+        Ok(())
+    }
+
+    /// The host's disk is gone, with every result that it had yet to bring home.
+    pub(crate) fn lose_host(&mut self, host: HostId) {
+        for (_, life) in self.attempts.iter_mut().filter(|(id, _)| self.hosts.get(id) == Some(&host)) {
+            *life = match *life {
+                Life::Running => Life::Killed,
+                Life::Ended(outcome) => Life::EndedUnsaved(outcome),
+                other => other,
+            };
+        }
+    }
+
+    fn check_start(&self, now: Time, id: AttemptId) -> Verdict {
         promise!(self.jobs.contains_key(&id.job), "{id:?} is of no known job");
         let job = &self.jobs[&id.job];
         promise!(!self.attempts.contains_key(&id), "{id:?} started twice");
@@ -83,7 +103,6 @@ impl Truth {
                 "{id:?} started before {dependency:?}"
             );
         }
-        self.attempts.insert(id, Life::Running);
         Ok(())
     }
 
@@ -122,6 +141,11 @@ impl Truth {
     fn compare(&self, job: JobId, endings: &[Ending]) -> Verdict {
         let attempt_of = |ending: &Ending| AttemptId { job, position: ending.tasks.last, attempt: ending.attempt };
         let recorded: BTreeMap<_, _> = endings.iter().map(|ending| (attempt_of(ending), ending.outcome)).collect();
+        for ending in endings {
+            let (id, host) = (attempt_of(ending), ending.host);
+            let real = self.hosts.get(&id).copied().unwrap_or(HostId::HERE);
+            promise!(!self.attempts.contains_key(&id) || host == real, "{id:?} ran on {real:?}, and not on {host:?}");
+        }
         for (id, outcome) in &recorded {
             promise!(
                 outcome.exit.is_none() || self.attempts.contains_key(id),
@@ -129,7 +153,10 @@ impl Truth {
             );
         }
         for (id, life) in self.lives(job, Tasks::ALL) {
-            let outcome = recorded.get(id).copied();
+            let outcome = recorded.get(id).map(|outcome| match outcome.reason {
+                Some(Reason::NotDelivered) if self.undelivered.contains(id) => Outcome { reason: None, ..*outcome },
+                _ => *outcome,
+            });
             let is_lost = outcome.is_some_and(|outcome| {
                 outcome.exit.is_none()
                     && matches!(outcome.reason, Some(Reason::HostLost | Reason::ShepherdLost | Reason::Cancelled))
@@ -137,7 +164,7 @@ impl Truth {
             let agrees = match *life {
                 Life::Running => false,
                 Life::Ended(real) => outcome == Some(real),
-                Life::EndedBeforePowerLoss(real) => outcome == Some(real) || is_lost,
+                Life::EndedUnsaved(real) => outcome == Some(real) || is_lost,
                 Life::Killed => is_lost,
             };
             promise!(agrees, "{id:?} was {life:?}, and the store has {outcome:?}");

@@ -1,12 +1,9 @@
 //! `QYARD_SIM_SEEDS=FIRST-LAST` runs other seeds, or replays one.
 
-use qyard_sim::{Fault, Scenario, Summary};
+mod common;
 
-fn seeds(usual: u64) -> std::ops::RangeInclusive<u64> {
-    let Ok(text) = std::env::var("QYARD_SIM_SEEDS") else { return 1..=usual };
-    let (first, last) = text.split_once('-').unwrap_or((&text, &text));
-    first.parse().unwrap()..=last.parse().unwrap()
-}
+use common::seeds;
+use qyard_sim::{Fault, Scenario, Summary};
 
 fn stormy(seed: u64) -> Scenario {
     let mut rng = fastrand::Rng::with_seed(!seed);

@@ -30,7 +30,8 @@ impl Store {
             let agrees = groups.next_if(|group| group[0].job == job.id).is_some_and(|group| {
                 group.iter().map(|span| u64::from(span.tasks.count())).sum::<u64>() == job.tally.unfinished()
                     && group.windows(2).all(|pair| pair[0].tasks.last < pair[1].tasks.first)
-                    && u64::from(group[group.len() - 1].tasks.last) < job.tally.total()
+                    // A guest has only some of its array's tasks.
+&& (job.id.is_guest() || u64::from(group[group.len() - 1].tasks.last) < job.tally.total())
             });
             if !agrees {
                 damaged.insert(job.id);
@@ -44,7 +45,8 @@ impl Store {
         unmet.retain(|(job, _)| jobs.binary_search_by_key(job, |job| job.id).is_ok());
         let unrouted =
             self.all("SELECT job, since FROM unrouted", [], |row| Ok((JobId(row.get()?), Time(row.get()?))))?;
-        Ok((Snapshot { last_job: self.last_job()?, jobs, spans, bookings: self.bookings()?, unmet, unrouted }, damaged))
+        let (bookings, custody) = (self.bookings()?, self.custody()?);
+        Ok((Snapshot { last_job: self.last_job()?, jobs, spans, bookings, unmet, unrouted, custody }, damaged))
     }
 
     /// The rows that can be read. The query's first column is the job to blame for the others.
@@ -82,10 +84,19 @@ impl Store {
         )
     }
 
-    /// The highest id ever given, even if that job is pruned or one of its rows is lost.
     pub(crate) fn last_job(&self) -> Result<i64> {
-        let sql = "SELECT max((SELECT coalesce(max(id), 0) FROM jobs), (SELECT coalesce(max(job), 0) FROM specs),
-                       coalesce((SELECT CAST(value AS INTEGER) FROM meta WHERE key = 'last_job'), 0))";
-        Ok(self.one(sql, [], |row| row.get())?.unwrap_or(0))
+        self.highest_id("last_job", JobId::MAX)
+    }
+
+    pub(crate) fn last_guest(&self) -> Result<i64> {
+        self.highest_id("last_guest", JobId(i64::MAX))
+    }
+
+    /// The highest up to `most` that was ever given, even if that job is pruned or one of its rows is lost.
+    fn highest_id(&self, key: &str, most: JobId) -> Result<i64> {
+        let sql = "SELECT max((SELECT coalesce(max(id), 0) FROM jobs WHERE id <= ?2),
+            (SELECT coalesce(max(job), 0) FROM specs WHERE job <= ?2),
+            coalesce((SELECT CAST(value AS INTEGER) FROM meta WHERE key = ?1), 0))";
+        Ok(self.one(sql, (key, most.0), |row| row.get())?.unwrap_or(0))
     }
 }

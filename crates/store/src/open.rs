@@ -11,7 +11,8 @@ use rusqlite::{Connection, OpenFlags};
 use crate::{Error, Reader, Result, Store};
 
 /// Entry N turns format N into format N + 1. A released entry is never edited.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
 
 pub const FORMAT_VERSION: u32 = MIGRATIONS.len() as u32;
 
@@ -19,6 +20,14 @@ pub const FORMAT_VERSION: u32 = MIGRATIONS.len() as u32;
 const LOG_PAGES: u32 = 250;
 /// The size at which the log is kept, with room to spare.
 const LOG_BYTES: u64 = 1280 << 10;
+
+/// The same two for the head of a large cluster, and its page cache. Each of its turns changes
+/// thousands of pages all over the rows of what runs, and the next turn changes the same ones.
+const LARGE_LOG_PAGES: u32 = 24_000;
+const LARGE_LOG_BYTES: u64 = 128 << 20;
+const LARGE_CACHE_KIB: u32 = 64 << 10;
+/// A transaction that changes so many consignments shows a store to be such a head's.
+const MANY_CONSIGNMENTS: u32 = 500;
 
 fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
     // `unix-excl` keeps the log's index in this process's memory, not in a shared file, so it is
@@ -43,9 +52,9 @@ pub(crate) fn beside(path: &Path, suffix: &str) -> PathBuf {
 
 /// Fills the log up with zeros, which SQLite reads as its end. A commit into blocks that exist
 /// syncs no metadata, and succeeds on a full disk, so the job that filled it can be cancelled.
-fn reserve_log(path: &Path) -> io::Result<()> {
+fn reserve_log(path: &Path, bytes: u64) -> io::Result<()> {
     let mut log = File::options().append(true).open(beside(path, "-wal"))?;
-    let missing = LOG_BYTES.saturating_sub(log.metadata()?.len());
+    let missing = bytes.saturating_sub(log.metadata()?.len());
     io::copy(&mut io::repeat(0).take(missing), &mut log).map(drop)
 }
 
@@ -60,8 +69,8 @@ impl Store {
         ))?;
         migrate(&connection, MIGRATIONS)?;
         // The store works without it, as it must when the disk is full already.
-        let _ = reserve_log(path);
-        Ok(Self { reader: Reader { connection, inode: inode(path), has_met_corruption: false.into() } })
+        let _ = reserve_log(path, LOG_BYTES);
+        Ok(Self::on(connection, inode(path)))
     }
 
     /// For simulations.
@@ -69,7 +78,26 @@ impl Store {
         let connection = Connection::open_in_memory()?;
         connection.set_prepared_statement_cache_capacity(64);
         migrate(&connection, MIGRATIONS)?;
-        Ok(Self { reader: Reader { connection, inode: None, has_met_corruption: false.into() } })
+        Ok(Self::on(connection, None))
+    }
+
+    fn on(connection: Connection, inode: Option<u64>) -> Self {
+        let reader = Reader::on(connection, inode);
+        Self { reader, consigned: 0.into(), is_enlarged: false }
+    }
+
+    /// After a commit, which stands whether or not this works.
+    pub(crate) fn enlarge_if_busy(&mut self) {
+        if self.consigned.take() < MANY_CONSIGNMENTS || std::mem::replace(&mut self.is_enlarged, true) {
+            return;
+        }
+        let _ = self.connection.execute_batch(&format!("PRAGMA cache_size = -{LARGE_CACHE_KIB}"));
+        // Only a log that has its blocks may be left to grow.
+        if self.connection.path().is_some_and(|path| reserve_log(Path::new(path), LARGE_LOG_BYTES).is_ok()) {
+            let _ = self.connection.execute_batch(&format!(
+                "PRAGMA wal_autocheckpoint = {LARGE_LOG_PAGES}; PRAGMA journal_size_limit = {LARGE_LOG_BYTES};"
+            ));
+        }
     }
 }
 
@@ -79,7 +107,11 @@ impl Reader {
         // `unix-excl` treats a read-only connection as another process's, hence the pragma.
         let connection = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         connection.execute_batch("PRAGMA query_only = ON; PRAGMA cache_size = -256;")?;
-        Ok(Self { connection, inode: inode(path), has_met_corruption: false.into() })
+        Ok(Self::on(connection, inode(path)))
+    }
+
+    fn on(connection: Connection, inode: Option<u64>) -> Self {
+        Self { connection, inode, has_met_corruption: false.into(), sound_blobs: Default::default() }
     }
 }
 

@@ -7,7 +7,8 @@ use crate::{Result, Store};
 impl Store {
     /// Up to `limit` jobs that ended before `cutoff`.
     pub fn ended_before(&self, cutoff: Time, limit: u32) -> Result<Vec<JobId>> {
-        self.all("SELECT id FROM jobs WHERE ended_at < ? LIMIT ?", (cutoff.0, limit), |row| row.get().map(JobId))
+        let sql = "SELECT id FROM jobs INDEXED BY jobs_by_end WHERE ended_at < ? AND id <= ? LIMIT ?";
+        self.all(sql, (cutoff.0, JobId::MAX.0, limit), |row| row.get().map(JobId))
     }
 
     /// The jobs must be finished. Their ids are never given again.
@@ -16,6 +17,7 @@ impl Store {
             return Ok(());
         }
         self.set_meta("last_job", &self.last_job()?.to_string())?;
+        self.set_meta("last_guest", &self.last_guest()?.to_string())?;
         let statements = [
             "DELETE FROM specs WHERE job = ?",
             "DELETE FROM lines WHERE job = ?",
@@ -24,6 +26,7 @@ impl Store {
             "DELETE FROM events WHERE job = ?",
             "DELETE FROM unrouted WHERE job = ?",
             "DELETE FROM notices WHERE job = ?",
+            "DELETE FROM guests WHERE job = ?",
             // Last, as it tells whose room the rest gives back.
             "DELETE FROM jobs WHERE id = ?",
         ];

@@ -14,6 +14,10 @@ use crate::rows::{Columns, DEPENDENCY_COLUMNS, ENDING_COLUMNS, JOB_COLUMNS, SPAN
 use crate::write::owned_key;
 use crate::{Error, Reader, Result};
 
+/// How many blobs are kept in memory to spare hashing them again, and the largest that is.
+const SOUND_BLOBS: usize = 16;
+const SOUND_BLOB_BYTES: usize = 16 << 10;
+
 /// A job with what a list shows beside it.
 pub struct Listed<'a> {
     pub job: Job,
@@ -141,11 +145,24 @@ impl Reader {
     fn blob(&self, id: i64) -> Result<Bytes> {
         let read = |row: &mut Columns| {
             let (hash, content) = (row.bytes()?, row.bytes()?);
-            Ok((blake3::hash(content).as_slice() == hash).then(|| content.into()))
+            Ok(self.matches(hash, content).then(|| content.into()))
         };
         self.one("SELECT hash, content FROM blobs WHERE id = ?", [id], read)?
             .flatten()
             .ok_or_else(|| missing("script or environment"))
+    }
+
+    fn matches(&self, hash: &[u8], content: &[u8]) -> bool {
+        let mut sound = self.sound_blobs.borrow_mut();
+        if let Some((_, known)) = sound.iter().find(|(known, _)| known.as_slice() == hash) {
+            return known == content;
+        }
+        let real = blake3::hash(content);
+        if content.len() <= SOUND_BLOB_BYTES {
+            sound.truncate(SOUND_BLOBS - 1);
+            sound.push_front((real, content.into()));
+        }
+        real.as_slice() == hash
     }
 
     /// All that a shepherd needs to start `tasks`.

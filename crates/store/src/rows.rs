@@ -6,8 +6,8 @@ use std::time::Duration;
 use const_format::concatcp;
 use qyard_model::ledger::{Dependency, Ending, Job, Place, Span};
 use qyard_model::{
-    Demand, Exit, GroupId, JobId, Notify, Outcome, QueueId, Reason, Run, Settings, ShepherdId, StartFailure, Tally,
-    Tasks, Time, UserId, limits,
+    Demand, Exit, GroupId, HostId, JobId, Notify, Outcome, QueueId, Reason, Run, Settings, ShepherdId, StartFailure,
+    Tally, Tasks, Time, UserId, limits,
 };
 use rusqlite::Row;
 use rusqlite::types::{FromSql, ValueRef};
@@ -17,10 +17,10 @@ use crate::{Error, Result};
 /// The columns of a job that can change, as `Columns::job` reads and `Store::write_job` binds them.
 pub(crate) const CHANGING_COLUMNS: &str = "queue, priority, cpus, extras, time_limit_micros, start_at, retries, at_once, \
     notify, state, reason, paused, locked, held, queued, running, suspended, succeeded, failed, cancelled, started_at, \
-    ended_at, exit_code, signal, end_reason";
+    ended_at, exit_code, signal, end_reason, host";
 pub(crate) const JOB_COLUMNS: &str = concatcp!("id, owner, fingerprint, submitted_at, owner_group, ", CHANGING_COLUMNS);
 pub(crate) const SPAN_COLUMNS: &str = "job, last, first, attempt, failures, place, shepherd, since";
-pub(crate) const ENDING_COLUMNS: &str = "job, last, first, attempt, superseded, exit_code, signal, reason, ended_from, \
+pub(crate) const ENDING_COLUMNS: &str = "job, last, first, attempt, superseded, exit_code, signal, reason, ended_from, host, \
     started_at, ended_at, wall_micros, cpu_micros, peak_memory_bytes, stdout_bytes, stderr_bytes, failed_step, errno";
 pub(crate) const DEPENDENCY_COLUMNS: &str = "on_job, on_task, condition";
 
@@ -120,6 +120,7 @@ impl<'a> Columns<'a> {
             started_at: self.time()?,
             ended_at: self.time()?,
             outcome: Some(self.outcome()?).filter(|outcome| outcome.exit.is_some() || outcome.reason.is_some()),
+            host: HostId(self.get()?),
         };
         let is_sound = job.settings.demand.cpus > 0
             && job.settings.at_once != Some(0)
@@ -147,6 +148,7 @@ impl<'a> Columns<'a> {
                 reason: outcome.reason,
                 paused: false,
                 locked: false,
+                host: HostId::HERE,
                 tally: Tally { failed: 1, ..Tally::default() },
                 started_at: None,
                 ended_at: None,
@@ -185,6 +187,7 @@ impl<'a> Columns<'a> {
             superseded: self.get()?,
             outcome: self.outcome()?,
             from: self.word()?,
+            host: HostId(self.get()?),
             started_at: self.time()?,
             ended_at: Time(self.get()?),
             run: self.run()?,

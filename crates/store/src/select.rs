@@ -61,9 +61,14 @@ impl Reader {
         let job = match target.jobs {
             JobRef::One(job) => self
                 .one("SELECT 1 FROM jobs WHERE id = ?", [job.0], |_| Ok(job))?
+                .filter(|job| !job.is_guest())
                 .ok_or_else(|| Refusal::no_such_job(job))?,
             JobRef::Last => self
-                .one("SELECT id FROM jobs WHERE owner = ? ORDER BY id DESC", [caller.0], |row| row.get().map(JobId))?
+                .one(
+                    "SELECT id FROM jobs WHERE owner = ? AND id <= ? ORDER BY id DESC",
+                    (caller.0, JobId::MAX.0),
+                    |row| row.get().map(JobId),
+                )?
                 .ok_or_else(|| {
                     Refusal::not_found("there is no last job: you have none; `qyard submit COMMAND` queues one")
                 })?,
@@ -85,7 +90,9 @@ impl Reader {
         for &target in targets {
             let found = match target.jobs {
                 JobRef::Range(low, high) => self
-                    .one("SELECT 1 FROM jobs WHERE id BETWEEN ? AND ?", (low.0, high.0), |_| Ok((low, high)))?
+                    .one("SELECT 1 FROM jobs WHERE id BETWEEN ? AND ?", (low.0, high.min(JobId::MAX).0), |_| {
+                        Ok((low, high.min(JobId::MAX)))
+                    })?
                     .ok_or_else(|| Refusal::not_found(format!("there is no job from {low} to {high}")).into()),
                 _ => self.resolve(caller, target).map(|(job, tasks)| {
                     named.entry(job).or_default().push((tasks.first, tasks.last));

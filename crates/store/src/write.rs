@@ -44,6 +44,7 @@ impl Store {
     pub fn commit(&mut self) -> Result<()> {
         if self.has_uncommitted() {
             self.connection.prepare_cached("COMMIT")?.execute([])?;
+            self.enlarge_if_busy();
         }
         Ok(())
     }
@@ -114,6 +115,7 @@ impl Store {
             ),
             Change::Unrouted(job, Some(since)) => self.execute("REPLACE INTO unrouted VALUES (?, ?)", (job.0, since.0)),
             Change::Unrouted(job, None) => self.execute("DELETE FROM unrouted WHERE job = ?", [job.0]),
+            Change::Custody(change) => self.apply_custody(change),
             Change::Notice(notice) => self.execute(
                 "INSERT INTO notices VALUES (NULL, ?, ?, ?)",
                 (notice.job.0, word(notice.channel), word(notice.state)),
@@ -143,7 +145,7 @@ impl Store {
             "INSERT INTO specs VALUES (?, ?, ?, ?, ?)",
             (job.id.0, key, serde_json::to_string(spec)?, environment, script),
         )?;
-        payload.lines.iter().try_for_each(|lines| self.insert_lines(job.id, lines))
+        payload.lines.iter().try_for_each(|lines| self.insert_lines(job.id, 0, lines))
     }
 
     /// Binds the columns that can change, then the id, then `more`.
@@ -175,6 +177,7 @@ impl Store {
             outcome.and_then(Outcome::exit_code),
             outcome.and_then(Outcome::signal),
             outcome.and_then(|outcome| outcome.reason).map(word),
+            job.host.0,
             job.id.0,
         ];
         self.execute(sql, rusqlite::params_from_iter(changing.iter().chain(more)))
@@ -200,7 +203,7 @@ impl Store {
         let Ending { outcome, run, .. } = ending;
         let failure = run.and_then(|run| run.start_failure);
         self.execute(
-            "REPLACE INTO endings VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "REPLACE INTO endings VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
                 ending.job.0,
                 ending.tasks.last,
@@ -221,12 +224,13 @@ impl Store {
                 run.map(|run| run.stderr_bytes.min(LARGEST_OUTPUT)),
                 failure.map(|failure| word(failure.step)),
                 failure.map(|failure| failure.errno),
+                ending.host.0,
             ],
         )
     }
 
-    fn insert_lines(&self, job: JobId, mut lines: &[u8]) -> Result<()> {
-        let mut first = 0;
+    pub(crate) fn insert_lines(&self, job: JobId, first: u32, mut lines: &[u8]) -> Result<()> {
+        let mut first = i64::from(first);
         while !lines.is_empty() {
             let start = LINES_PER_ROW_BYTES.min(lines.len() - 1);
             let end = lines[start..].iter().position(|byte| *byte == b'\n').map_or(lines.len(), |at| start + at + 1);

@@ -6,12 +6,13 @@ use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use qyard_core::Actor;
 use qyard_host::accounts;
-use qyard_model::api::Selection;
-use qyard_model::{Account, GroupId, Refusal, Role, UserId, limits, printable};
+use qyard_model::api::{HOST_HEADER, Selection};
+use qyard_model::cluster::HostRole;
+use qyard_model::{Account, GroupId, HostId, Refusal, Role, UserId, limits, printable};
 use qyard_store::Filter;
 
-use super::connections::Peer;
-use super::{Answer, Rejection};
+use super::{Answer, Peer, Rejection};
+use crate::cluster::mapping::{PERSON_HEADER, Person};
 use crate::engine::Chosen;
 use crate::site::{Site, blocking};
 
@@ -19,21 +20,45 @@ use crate::site::{Site, blocking};
 pub(super) struct Caller {
     pub(super) actor: Actor,
     pub(super) group: GroupId,
+    /// The host that they are on.
+    pub(super) source: HostId,
+    /// They have said that it is for this host, so a plain number is one of its jobs.
+    pub(super) names_this_host: bool,
+}
+
+/// Stands for a user of another host who has no account here, and may see what everybody may.
+const NOBODY: UserId = UserId(u32::MAX - 1);
+
+fn only_looks(parts: &Parts) -> bool {
+    let path = parts.uri.path();
+    (parts.method == axum::http::Method::GET && !path.ends_with("/output")) || ["/v1/list", "/v1/wait"].contains(&path)
 }
 
 impl FromRequestParts<Arc<Site>> for Caller {
     type Rejection = Rejection;
 
     async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Answer<Self> {
-        let Peer(user, group) = *parts.extensions.get().expect("every request is given its peer");
+        let peer: Peer = *parts.extensions.get().expect("every request is given its peer");
         let config = site.setup().config.clone();
-        // The owner gets on even while the directory does not answer.
-        let account = match user == site.owner && (user == UserId::ROOT || !config.has_access_lists) {
-            true => Arc::new(Account::nameless(user, group)),
-            false => site.directory.account(user).await?,
+        let (source, (account, group)) = match peer {
+            // The owner gets on even while the directory does not answer.
+            Peer::User(user, group) if user == site.owner && (user == UserId::ROOT || !config.has_access_lists) => {
+                (HostId::HERE, (Arc::new(Account::nameless(user, group)), group))
+            }
+            Peer::User(user, group) => (HostId::HERE, (site.directory.account(user).await?, group)),
+            _ => {
+                let host = peer.vouched(site, HostRole::Full)?;
+                match Box::pin(Person::from_header(parts.headers.get(PERSON_HEADER))?.map(site, host)).await {
+                    Err(_) if only_looks(parts) => {
+                        (host, (Arc::new(Account::nameless(NOBODY, GroupId(NOBODY.0))), GroupId(NOBODY.0)))
+                    }
+                    mapped => (host, mapped?),
+                }
+            }
         };
-        let role = if user == site.owner { Role::Owner } else { config.role(&account) };
-        Ok(Self { group: account.group_for(group), actor: Actor { account, role } })
+        let role = if account.user == site.owner { Role::Owner } else { config.role(&account) };
+        let names_this_host = parts.headers.contains_key(HOST_HEADER);
+        Ok(Self { group: account.group_for(group), actor: Actor { account, role }, source, names_this_host })
     }
 }
 
@@ -58,6 +83,8 @@ impl Caller {
             return Err(Refusal::invalid("say which jobs: by id, by a filter, or all"));
         }
         limits::check_count("the ids", selection.ids.len(), limits::IDS)?;
+        let standing = site.standing();
+        selection.ids.iter().try_for_each(|id| standing.check_is_own(*id))?;
         let any_owner_by_id = selection.user.is_none();
         let owner = match selection.user {
             None => Some(self.user()),

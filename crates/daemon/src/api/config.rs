@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use qyard_model::api::{QueueRow, Reconfiguration, Reconfigured};
-use qyard_model::config::{Document, Edit, Section, items, role_to_set};
+use qyard_model::config::{Difference, Document, Edit, Section, items, role_to_set};
 use qyard_model::{Refusal, Role, limits};
 
 use super::{Answer, Caller, Sent};
@@ -34,7 +34,11 @@ pub(super) async fn change(
     Ok(Json(result.expect("it neither panics nor is cancelled")?))
 }
 
-async fn reconfigure(site: &Arc<Site>, caller: &Caller, request: Reconfiguration) -> Result<Reconfigured, Refusal> {
+pub(super) async fn reconfigure(
+    site: &Arc<Site>,
+    caller: &Caller,
+    request: Reconfiguration,
+) -> Result<Reconfigured, Refusal> {
     let _turn = site.reconfiguring.lock().await;
     let old = site.setup();
     let before = old.record.document();
@@ -73,10 +77,31 @@ async fn reconfigure(site: &Arc<Site>, caller: &Caller, request: Reconfiguration
             result.problems.extend(site.ask(|reply| Input::Configure { setup, is_trial, reply }).await?);
         }
     }
+    result.warnings.extend(unknown_hosts(site, &result.differences));
     for difference in result.differences.iter().filter(|_| !request.dry_run && result.problems.is_empty()) {
         tracing::info!(by = caller.actor.account.name, "configured: {difference}");
     }
     Ok(result)
+}
+
+/// They may yet join, so it is no problem.
+fn unknown_hosts(site: &Site, differences: &[Difference]) -> Vec<String> {
+    let standing = site.standing();
+    let named = differences.iter().flat_map(|Difference { key, new, .. }| {
+        items(new.as_deref().unwrap_or_default()).filter_map(move |item| match key.as_deref()? {
+            "destinations" => Some(item.split_once('@')?.1),
+            "hosts" | "deliver-to" | "machine-group" => {
+                Some(item).filter(|item| *item != "*" && !item.eq_ignore_ascii_case("all"))
+            }
+            _ => None,
+        })
+    });
+    let unknown: BTreeSet<_> = named.filter(|name| standing.find(name).is_err()).collect();
+    unknown
+        .into_iter()
+        .take(10)
+        .map(|name| format!("there is no host {} so far", qyard_model::printable(name.as_bytes())))
+        .collect()
 }
 
 pub(super) async fn queues(State(site): State<Arc<Site>>, caller: Caller) -> Answer<Json<Vec<QueueRow>>> {
@@ -91,6 +116,7 @@ pub(super) async fn queues(State(site): State<Arc<Site>>, caller: Caller) -> Ans
             aliases: settings.get("aliases").into_iter().flat_map(|list| items(list)).map(Into::into).collect(),
             is_default: config.default_queue == Some(*id),
             is_pipe: queue.pipe.is_some(),
+            host: None,
             open: !queue.is_closed,
             paused: queue.is_paused,
             priority: queue.priority,

@@ -4,27 +4,28 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
+use axum::body::Body;
 use axum::http::{Method, Request, header};
+use axum::response::IntoResponse;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use qyard_host::socket;
-use qyard_model::{GroupId, Refusal, UserId, limits};
+use qyard_model::{HostId, Refusal, limits};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 
+use super::{Peer, Rejection, forward};
+use crate::cluster::dial::Io;
 use crate::site::Site;
 
 /// More of one user's wait their turn. A stream of rows or output no longer counts once it has begun.
 const REQUESTS_AT_ONCE: usize = 8;
+/// Anybody may send this request, so it is kept small.
+const JOIN_BYTES: usize = 4 << 10;
 const HEAD_BYTES: usize = 64 << 10;
 const TURN_AWAY_WITHIN: Duration = Duration::from_millis(50);
-
-/// Who the kernel says is at the other end.
-#[derive(Clone, Copy)]
-pub(super) struct Peer(pub(super) UserId, pub(super) GroupId);
 
 struct Allowance {
     connections: Semaphore,
@@ -39,12 +40,13 @@ pub(super) fn body_size<B>(request: &Request<B>) -> (Option<usize>, usize) {
     let most = match (request.method(), request.uri().path()) {
         (&Method::GET, _) => 0,
         (_, "/v1/jobs") => limits::REQUEST_BYTES,
+        (_, "/peer/join") => JOIN_BYTES,
         _ => limits::COMMAND_REQUEST_BYTES,
     };
     (announced, most)
 }
 
-pub(super) async fn accept_all(listener: UnixListener, router: Router, site: Arc<Site>) {
+pub(super) async fn accept_all(listener: UnixListener, site: Arc<Site>) {
     let mut allowances = HashMap::new();
     loop {
         let stream = match listener.accept().await {
@@ -63,20 +65,38 @@ pub(super) async fn accept_all(listener: UnixListener, router: Router, site: Arc
             Arc::new(Allowance { connections, requests, bytes })
         };
         let allowance = (user != site.owner).then(|| allowances.entry(user).or_insert_with(new).clone());
-        tokio::spawn(serve(stream, Peer(user, group), allowance, router.clone()));
+        tokio::spawn(serve_user(site.clone(), stream, Peer::User(user, group), allowance));
     }
 }
 
-async fn serve(stream: UnixStream, peer: Peer, allowance: Option<Arc<Allowance>>, router: Router) {
+async fn serve_user(site: Arc<Site>, stream: UnixStream, peer: Peer, allowance: Option<Arc<Allowance>>) {
     let allowance = allowance.as_deref();
     let Ok(_counted) = allowance.map(|allowance| allowance.connections.try_acquire()).transpose() else {
         let _ = tokio::time::timeout(TURN_AWAY_WITHIN, turn_away(stream)).await;
         return;
     };
-    let routes = TowerToHyperService::new(router);
+    serve(&site, stream, peer, allowance).await;
+}
+
+pub(crate) async fn serve_host(site: Arc<Site>, io: Box<dyn Io>, peer: Peer) {
+    serve(&site, io, peer, None).await;
+}
+
+async fn serve(site: &Arc<Site>, io: impl Io, peer: Peer, allowance: Option<&Allowance>) {
+    let Some(routes) = &site.cluster.router.get().cloned().map(TowerToHyperService::new) else { return };
     let service = service_fn(|mut request: Request<_>| {
         request.extensions_mut().insert(peer);
-        let ((announced, most), answer) = (body_size(&request), routes.call(request));
+        let (announced, most) = body_size(&request);
+        let answer = async move {
+            // What one host has passed on goes no further.
+            let Peer::User(user, group) = peer else { return routes.call(request).await };
+            let answer = match forward::destination(site, &request) {
+                Ok(HostId::HERE) => return routes.call(request).await,
+                Ok(host) => Box::pin(forward::pass_on(site, host, (user, group), request.map(Body::new))).await,
+                Err(refusal) => Err(refusal),
+            };
+            Ok(answer.unwrap_or_else(|refusal| Rejection(refusal).into_response()))
+        };
         async move {
             let Some(Allowance { requests, bytes, .. }) = allowance else { return answer.await };
             let _turn =
@@ -85,7 +105,7 @@ async fn serve(stream: UnixStream, peer: Peer, allowance: Option<Arc<Allowance>>
         }
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    let _ = http.auto_date_header(false).max_buf_size(HEAD_BYTES).serve_connection(TokioIo::new(stream), service).await;
+    let _ = http.auto_date_header(false).max_buf_size(HEAD_BYTES).serve_connection(TokioIo::new(io), service).await;
 }
 
 async fn turn_away(mut stream: UnixStream) -> std::io::Result<()> {

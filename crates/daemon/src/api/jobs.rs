@@ -8,12 +8,14 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use qyard_model::api::{
-    Control, ControlResult, Listing, Prune, Pruned, Selection, Submission, Submitted, TaskQuery, TaskRow, Why,
+    Action, After, Control, ControlResult, JobOptions, Listing, Prune, Pruned, Selection, Submission, Submitted,
+    TaskQuery, TaskRow, Why,
 };
-use qyard_model::{JobId, Refusal, Role};
+use qyard_model::{HostId, JobId, JobRef, Refusal, Role, printable};
 use qyard_store::{Filter, Reader};
 
 use super::{About, Answer, Caller, JSON_LINES, Sent, push_line, streamed};
+use crate::cluster::{Standing, dial};
 use crate::engine::{Admission, Chosen, Input};
 use crate::site::{Site, blocking};
 use crate::views::{self, Subject, Viewer};
@@ -24,11 +26,62 @@ const PAGE_BYTES: usize = 192 << 10;
 pub(super) async fn submit(
     State(site): State<Arc<Site>>,
     caller: Caller,
-    Sent(submission): Sent<Submission>,
+    Sent(mut submission): Sent<Submission>,
 ) -> Answer<(StatusCode, Json<Submitted>)> {
-    let admission = Box::new(Admission::new(&site.setup().config, caller.actor.account, caller.group, submission)?);
-    let id = site.ask(|reply| Input::Submit(admission, reply)).await?;
-    Ok((StatusCode::CREATED, Json(Submitted { id })))
+    let (config, standing) = (site.setup().config.clone(), site.standing());
+    check_dependencies(&standing, &caller, &submission.options)?;
+    if standing.is_in_cluster() {
+        Box::pin(fit_to_hosts(&site, &caller, &mut submission)).await?;
+    }
+    let admission =
+        Admission::new(&config, caller.actor.account, caller.group, submission, (caller.source, standing.suffix))?;
+    let id = site.ask(|reply| Input::Submit(Box::new(admission), reply)).await?;
+    Ok((StatusCode::CREATED, Json(Submitted { id: standing.id(id) })))
+}
+
+/// A job's home holds its dependencies, so they must be of that home.
+fn check_dependencies(standing: &Standing, caller: &Caller, options: &JobOptions) -> Result<(), Refusal> {
+    for After { id, .. } in options.after.iter().flatten() {
+        let is_of_head =
+            id.host.is_none() && id.jobs != JobRef::Last && standing.suffix.is_some() && !caller.names_this_host;
+        if is_of_head || standing.check_is_own(*id).is_err() {
+            let here = &standing.name;
+            return Err(Refusal::invalid(format!(
+                "a job of {here} can wait only for other jobs of {here}, and {id} is not one"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// What ties a job to the host that it was submitted on.
+async fn fit_to_hosts(site: &Arc<Site>, caller: &Caller, submission: &mut Submission) -> Result<(), Refusal> {
+    let (config, standing) = (site.setup().config.clone(), site.standing());
+    let (queue, there) =
+        (&config.queues[&config.find_queue(submission.queue.as_deref())?], standing.name_of(caller.source));
+    let (there, is_away) = (there.unwrap_or_default(), !queue.leads_away && caller.source != HostId::HERE);
+    if submission.input.is_some() {
+        let has_cpus = async || {
+            site.ask(Input::Hosts)
+                .await
+                .map(|hosts| hosts.standings.get(&caller.source).is_some_and(|it| it.capacity.cpus > 0))
+        };
+        if is_away || (queue.spread.is_some() && !has_cpus().await?) {
+            let only = format!("a job that reads this terminal or this standard input runs only on {there}");
+            return Err(Refusal::conflict(format!(
+                "{only}, and queue {} runs none there; `< /dev/null` frees it",
+                queue.name
+            )));
+        }
+        submission.options.classes.extend(queue.spread.is_some().then(|| there.to_owned()));
+    }
+    if is_away && submission.options.stages() {
+        let (name, here) = (&queue.name, &standing.name);
+        return Err(Refusal::conflict(format!(
+            "queue {name} of {here} stages no files; use the cluster queue with --class {here}"
+        )));
+    }
+    Ok(())
 }
 
 pub(super) async fn control(
@@ -36,8 +89,13 @@ pub(super) async fn control(
     caller: Caller,
     Sent(Control { jobs, action }): Sent<Control>,
 ) -> Answer<Json<ControlResult>> {
-    let chosen = caller.choose(&site, jobs, Role::Operator).await?;
-    Ok(Json(site.ask(|reply| Input::Control(chosen, action, reply)).await?))
+    let (chosen, standing) = (caller.choose(&site, jobs, Role::Operator).await?, site.standing());
+    if let Action::Modify(options) = &action {
+        check_dependencies(&standing, &caller, options)?;
+    }
+    let mut result = site.ask(|reply| Input::Control(chosen, action, reply)).await?;
+    result.refused.iter_mut().for_each(|refusal| standing.localize(&mut refusal.message));
+    Ok(Json(ControlResult { host: standing.suffix, ..result }))
 }
 
 pub(super) async fn prune(
@@ -86,10 +144,19 @@ pub(super) async fn why(
     About(target, NoQuery {}): About<NoQuery>,
 ) -> Answer<Json<Why>> {
     let (id, _) = site.read(move |_, reader| Ok(reader.resolve(caller.user(), target)?)).await?;
-    if let Some(why) = site.ask(|reply| Input::Why(id, reply)).await? {
-        return Ok(Json(why));
+    let standing = site.standing();
+    if let Some((mut why, custody)) = site.ask(|reply| Input::Why(id, reply)).await? {
+        standing.localize(&mut why.message);
+        if let Some((host, lane)) = custody
+            && let Ok(Some(there)) = dial::call::<Option<Why>>(&site, host, "/peer/why", &lane).await
+        {
+            let message = format!("on {}, {}", standing.describe(host), printable(there.message.as_bytes()));
+            why = Why { message, state: why.state, ..there };
+        }
+        return Ok(Json(Why { id: standing.id(id), ..why }));
     }
-    let state = site.read_committed(move |_, reader| Subject::read(reader, id)).await?.job.state;
+    let state = site.read_committed(move |site, reader| Subject::read(site, reader, id)).await?.job.state;
+    let id = standing.id(id);
     let message = format!("it waits for nothing; `qyard show {id}` has the rest");
     Ok(Json(Why { id, state, blocker: None, message, position: None, expected_start: None }))
 }
@@ -129,6 +196,16 @@ pub(super) async fn list(
             (page, remaining) = tokio::join!(next, pipe.send(page)).0?;
         }
         pipe.send(page).await;
+        if chosen.ids.is_empty() && site.standing().is_in_cluster() {
+            let guests = site.read_committed(move |site, reader| {
+                let mut page = Vec::new();
+                views::each_guest(&Viewer::new(site, &chosen.actor), reader, &chosen.filter, |row| {
+                    push_line(&mut page, row)
+                })
+                .map(|()| page)
+            });
+            pipe.send(guests.await?).await;
+        }
         Ok(())
     }))
 }

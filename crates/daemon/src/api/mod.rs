@@ -1,10 +1,14 @@
-//! The HTTP API on the daemon's socket.
+//! The HTTP API, on the daemon's socket and for other hosts.
 
 mod caller;
+mod cluster;
 mod config;
 mod connections;
+mod custody;
+mod forward;
 mod jobs;
 mod output;
+mod peer;
 mod wait;
 
 use std::io;
@@ -19,11 +23,14 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 
 use qyard_model::api::Status;
-use qyard_model::{Refusal, RefusalKind, Role, Target, limits};
+use qyard_model::cluster::HostRole;
+use qyard_model::{HostId, Refusal, RefusalKind, Role, Target, limits};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
 use caller::Caller;
+pub(crate) use connections::serve_host;
+pub(crate) use peer::Peer;
 
 use crate::engine::Input;
 use crate::site::{Site, blocking};
@@ -52,13 +59,24 @@ pub(crate) fn serve(
         .route("/v1/control", post(jobs::control))
         .route("/v1/prune", post(jobs::prune))
         .route("/v1/wait", post(wait::wait))
+        .route("/v1/cluster", post(cluster::change))
+        .route("/v1/invitations", post(cluster::invite))
+        .route("/v1/hosts", get(cluster::hosts).post(cluster::change_hosts))
+        .route("/peer/join", post(cluster::join))
+        .route("/peer/check-in", post(cluster::check_in))
+        .route("/peer/leave", post(cluster::leave))
+        .route("/peer/transfer", post(custody::transfer))
+        .route("/peer/errand", post(custody::errand))
+        .route("/peer/why", post(custody::why))
+        .route("/peer/output", post(output::of_guest))
         .fallback(async || {
             Rejection(Refusal::not_found(
                 "this daemon does not know that request; `qyard daemon stop` lets a newer one start",
             ))
         })
         .with_state(site.clone());
-    Ok(connections::accept_all(listener, router, site))
+    let _ = site.cluster.router.set(router);
+    Ok(connections::accept_all(listener, site))
 }
 
 async fn status(State(site): State<Arc<Site>>, caller: Caller) -> Answer<Json<Status>> {
@@ -66,7 +84,8 @@ async fn status(State(site): State<Arc<Site>>, caller: Caller) -> Answer<Json<St
     Ok(Json(Status {
         pid: std::process::id(),
         version: env!("CARGO_PKG_VERSION").into(),
-        host: site.host.clone(),
+        host: site.standing().name.clone(),
+        cluster: crate::cluster::member::membership(&site),
         home: site.home.root().to_owned().into(),
         log: site.home.daemon_log().into(),
         started_at: site.started_at,
@@ -112,6 +131,7 @@ impl IntoResponse for Rejection {
             RefusalKind::Forbidden => StatusCode::FORBIDDEN,
             RefusalKind::Conflict => StatusCode::CONFLICT,
             RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            RefusalKind::Unreachable | RefusalKind::Interrupted => StatusCode::BAD_GATEWAY,
         };
         (status, Json(self.0)).into_response()
     }
@@ -128,6 +148,15 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Sent<T> {
     type Rejection = Rejection;
 
     async fn from_request(request: Request, _: &S) -> Answer<Self> {
+        let from = request.extensions().get::<Peer>().and_then(|peer| peer.address());
+        Self::read(request).await.inspect_err(|Rejection(refusal)| {
+            from.into_iter().for_each(|from| tracing::warn!("refused a request from {from}: {refusal}"));
+        })
+    }
+}
+
+impl<T: DeserializeOwned + Send + 'static> Sent<T> {
+    async fn read(request: Request) -> Answer<Self> {
         let (announced, most) = connections::body_size(&request);
         limits::check_size("the request", announced.unwrap_or(0), most)?;
         let body = axum::body::to_bytes(request.into_body(), most).await.map_err(malformed)?;
@@ -158,12 +187,26 @@ fn count_values(json: &[u8]) -> usize {
 /// The id in the path, and the query.
 struct About<Q>(Target, Q);
 
-impl<Q: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for About<Q> {
+impl<Q: DeserializeOwned> FromRequestParts<Arc<Site>> for About<Q> {
     type Rejection = Rejection;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
-        let Path(id) = Path::<String>::from_request_parts(parts, state).await.map_err(malformed)?;
-        Ok(Self(id.parse()?, Query::try_from_uri(&parts.uri).map_err(malformed)?.0))
+    async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Answer<Self> {
+        let Path(id) = Path::<String>::from_request_parts(parts, site).await.map_err(malformed)?;
+        let target = id.parse()?;
+        site.standing().check_is_own(target)?;
+        Ok(Self(target, Query::try_from_uri(&parts.uri).map_err(malformed)?.0))
+    }
+}
+
+/// A host of the cluster, whatever its role.
+struct FromHost(HostId);
+
+impl FromRequestParts<Arc<Site>> for FromHost {
+    type Rejection = Rejection;
+
+    async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Answer<Self> {
+        let peer: Peer = *parts.extensions.get().expect("every request is given its peer");
+        Ok(Self(peer.vouched(site, HostRole::Execute)?))
     }
 }
 
@@ -202,7 +245,7 @@ where
 
 const JSON_LINES: &str = "application/x-ndjson";
 
-fn push_line(out: &mut Vec<u8>, value: &impl serde::Serialize) {
+pub(crate) fn push_line(out: &mut Vec<u8>, value: &impl serde::Serialize) {
     serde_json::to_writer(&mut *out, value).expect("API types can be written as JSON");
     out.push(b'\n');
 }

@@ -7,20 +7,24 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::body::Body;
+use axum::extract::{Query, State};
 use axum::response::Response;
 use qyard_host::accounts::Identity;
 use qyard_host::errand::{Errand, Task};
 use qyard_host::output;
 use qyard_model::api::{OutputQuery, TaskQuery};
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{GroupId, JobId, Refusal, Role, Tasks, UserId, printable};
+use qyard_model::{GroupId, HostId, JobId, Reason, Refusal, RefusalKind, Role, Stream, Tasks, UserId, printable};
 use qyard_store::Reader;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::sync::broadcast::Receiver;
 
-use super::{About, Answer, Caller, Pipe, streamed};
+use super::custody::custodian;
+use super::{About, Answer, Caller, FromHost, Pipe, streamed};
+use crate::cluster::dial;
+use crate::cluster::errands::{self, Owner};
 use crate::site::{Site, blocking};
 use crate::views::Subject;
 
@@ -36,7 +40,7 @@ pub(super) async fn output(
     let commits = site.commits.subscribe();
     let found = site.read(move |site, reader| {
         let (job, tasks) = reader.resolve(caller.user(), target)?;
-        let subject = Subject::read(reader, job)?;
+        let subject = Subject::read(site, reader, job)?;
         if !caller.actor.may(Role::Manager, subject.job.owner) {
             return Err(Refusal::forbidden(format!(
                 "job {job} is another user's, so its output is not for you to read"
@@ -50,12 +54,50 @@ pub(super) async fn output(
         if !(1..=latest).contains(&id.attempt) {
             return Err(Refusal::not_found(format!("{target} has no attempt {}; its latest is {latest}", id.attempt)));
         }
-        let source = Source::find(site, reader, id, query)?;
-        let file = source.only_as.is_none().then(|| output::open(&source.path)).transpose().map_err(unreadable)?;
-        Ok((id, source, file.flatten()))
+        Ok((id, Source::find(site, reader, id, query)?))
     });
-    let (id, source, file) = found.await?;
-    let follower = Follower { site, commits, id, query, source, file: file.map(Arc::new) };
+    let (id, source) = found.await?;
+    answer(Follower { site, commits, id, query, source, file: None }).await
+}
+
+/// What a home asks of the host that has, or had, an attempt.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(super) struct GuestQuery {
+    job: JobId,
+    position: u32,
+    attempt: u32,
+    stream: Stream,
+    offset: u64,
+    follow: bool,
+}
+
+pub(super) async fn of_guest(
+    State(site): State<Arc<Site>>,
+    FromHost(home): FromHost,
+    Query(asked): Query<GuestQuery>,
+) -> Answer<Response> {
+    let (GuestQuery { job, position, attempt, stream, offset, follow }, commits) = (asked, site.commits.subscribe());
+    let query = OutputQuery { stream, attempt: Some(attempt), offset, follow };
+    let found = site.read(move |site, reader| {
+        for job in reader.guests_for(home, job, position)? {
+            let task =
+                Subject::read(site, reader, job)?.tasks(reader, Tasks::one(position), TaskQuery::default())?.pop();
+            if task.is_some_and(|task| task.attempt == attempt && task.reason != Some(Reason::Returned)) {
+                let id = AttemptId { job, position, attempt };
+                return Ok((id, Source::find(site, reader, id, query)?));
+            }
+        }
+        Err(Refusal::not_found(format!("{} no longer has it", site.standing().describe(HostId::HERE))))
+    });
+    let (id, source) = found.await?;
+    answer(Follower { site, commits, id, query, source, file: None }).await
+}
+
+async fn answer(mut follower: Follower) -> Answer<Response> {
+    if follower.source.only_as.is_none() && follower.source.elsewhere.is_none() {
+        let path = follower.source.path.clone();
+        follower.file = blocking(move || output::open(&path)).await.map_err(unreadable)?.map(Arc::new);
+    }
     // Before the answer begins, so that a refusal can still be one.
     let reader = follower.start_reader().await?;
     Ok(streamed("application/octet-stream", |pipe| follower.run(reader, pipe)))
@@ -77,18 +119,37 @@ struct Source {
     /// Another user named the path, so it is opened only with that user's rights.
     only_as: Option<(UserId, GroupId)>,
     stage: Stage,
+    elsewhere: Option<Elsewhere>,
+}
+
+#[derive(Clone, Copy)]
+enum Elsewhere {
+    /// It is running there, or its output has yet to be brought home. With whether it is known to have any.
+    Custodian(HostId, bool),
+    /// The file that it names is on the host that it was submitted on.
+    Source(HostId, Owner),
+}
+
+/// Something else that reads the output.
+enum Feed {
+    Process(Child),
+    Host(dial::Source),
 }
 
 impl Source {
     fn find(site: &Site, reader: &Reader, id: AttemptId, query: OutputQuery) -> Result<Self, Refusal> {
-        let subject = Subject::read(reader, id.job)?;
+        let subject = Subject::read(site, reader, id.job)?;
         let task = subject
             .tasks(reader, Tasks::one(id.position), TaskQuery::default())?
             .pop()
             .filter(|task| task.attempt == id.attempt);
         // Until the attempt has started, a named file holds what was there before.
         let has_started = task.as_ref().is_none_or(|task| task.started_at.is_some());
-        let named = subject.named_file(id.position, query.stream).filter(|_| has_started);
+        let named = subject.spec.file_here(id.job, id.position, query.stream).filter(|_| has_started);
+        let is_undelivered = task.as_ref().is_some_and(|task| task.reason == Some(Reason::NotDelivered));
+        let has_output = task.as_ref().is_some_and(
+            |task| if query.stream == Stream::Stdout { task.stdout_bytes } else { task.stderr_bytes } > Some(0),
+        );
         let stage = match task {
             Some(task) if !task.state.is_final() => {
                 if has_started {
@@ -103,7 +164,25 @@ impl Source {
         let kept = output::path(&site.home, id, query.stream);
         let (named, job) = (named.filter(|_| !kept.exists()), &subject.job);
         let only_as = (named.is_some() && job.owner != site.owner).then_some((job.owner, job.group));
-        Ok(Self { path: named.map_or(kept, |path| path.as_path().into()), only_as, stage })
+        let custody = if id.job.is_guest() || !has_started { None } else { custodian(reader, id)? };
+        let is_away = site.setup().config.queues.get(&job.queue).is_none_or(|queue| queue.leads_away);
+        let source = subject
+            .spec
+            .travel
+            .as_ref()
+            .map(|travel| travel.source)
+            .filter(|source| *source != HostId::HERE && is_away);
+        let is_common = subject.spec.has_common_file(query.stream);
+        let elsewhere = match custody {
+            Some((host, true)) if !(is_common && source.is_none()) => Some(Elsewhere::Custodian(host, false)),
+            Some((host, false)) if is_undelivered && !kept.exists() => Some(Elsewhere::Custodian(host, has_output)),
+            Some(_) if named.is_some() => source.map(|source| Elsewhere::Source(source, (job.owner, job.group))),
+            Some((host, _)) if (is_away || host != HostId::HERE) && !kept.exists() => {
+                Some(Elsewhere::Custodian(host, has_output))
+            }
+            _ => None,
+        };
+        Ok(Self { path: named.map_or(kept, |path| path.as_path().into()), only_as, stage, elsewhere })
     }
 }
 
@@ -117,11 +196,13 @@ struct Follower {
 }
 
 impl Follower {
-    async fn run(mut self, mut reader: Option<Child>, pipe: Pipe) -> Result<(), Refusal> {
+    async fn run(mut self, mut reader: Option<Feed>, pipe: Pipe) -> Result<(), Refusal> {
         let mut pause = LOOK_EVERY.0;
         loop {
-            if let Some(reader) = reader {
-                return self.relay(reader, pipe).await;
+            match reader.take() {
+                Some(Feed::Process(reader)) => return self.relay(reader, pipe).await,
+                Some(Feed::Host(source)) => return pass_on(source, pipe).await,
+                None => {}
             }
             // The stage was read before the file, so once it is over nothing can be missed.
             let has_grown = self.send_new(&pipe).await.map_err(|error| Refusal::unavailable(error.to_string()))?;
@@ -145,8 +226,30 @@ impl Follower {
         Ok(())
     }
 
+    async fn start_reader(&mut self) -> Result<Option<Feed>, Refusal> {
+        let (AttemptId { job, position, attempt }, OutputQuery { stream, offset, follow, .. }) = (self.id, self.query);
+        if let Some(Elsewhere::Custodian(host, _)) = self.source.elsewhere {
+            let query = GuestQuery { job, position, attempt, stream, offset, follow };
+            match dial::stream(&self.site, host, "/peer/output", &query, Body::empty()).await {
+                // It has been brought home meanwhile.
+                Err(refusal) if refusal.kind == RefusalKind::NotFound => self.find_again().await?,
+                result => return result.map(|body| Some(Feed::Host(dial::source_of(body)))),
+            }
+        }
+        match self.source.elsewhere {
+            Some(Elsewhere::Custodian(host, true)) => {
+                Err(unreadable(format!("its output was left on {}, and is gone", self.site.standing().describe(host))))
+            }
+            Some(Elsewhere::Source(host, owner)) => {
+                let task = Task::Read { path: self.source.path.clone().into(), offset };
+                Ok(Some(Feed::Host(errands::run_at(&self.site, host, owner, task, errands::nothing()).await?)))
+            }
+            _ => Ok(self.start_process().await?.map(Feed::Process)),
+        }
+    }
+
     /// If the file is only for its owner to open: a process of theirs that has opened it.
-    async fn start_reader(&self) -> Result<Option<Child>, Refusal> {
+    async fn start_process(&self) -> Result<Option<Child>, Refusal> {
         let Some((owner, group)) = self.source.only_as else { return Ok(None) };
         let identity = Some(Identity::new(&*self.site.directory.account(owner).await?, group));
         let task = Task::Read { path: self.source.path.clone().into(), offset: self.query.offset };
@@ -208,6 +311,16 @@ impl Follower {
         }
         self.file = Some(file);
         Ok(self.query.offset > began_at)
+    }
+}
+
+async fn pass_on(mut source: dial::Source, pipe: Pipe) -> Result<(), Refusal> {
+    loop {
+        let mut piece = Vec::with_capacity(64 << 10);
+        match source.read_buf(&mut piece).await.map_err(unreadable)? {
+            0 => return Ok(()),
+            _ => pipe.send(piece).await,
+        }
     }
 }
 

@@ -97,7 +97,7 @@ impl Awaited {
         for (job, tally) in tallies {
             count(&mut progress, &Tally::default(), &tally);
             if tally.failed + tally.cancelled > 0 && progress.unsuccessful.len() < UNSUCCESSFUL_NAMED {
-                progress.unsuccessful.push(job);
+                progress.unsuccessful.push(job.into());
             }
         }
         Ok(Finding::Done(progress))
@@ -129,7 +129,8 @@ impl Waiter {
         loop {
             let awaited = self.awaited.clone();
             match self.site.read_committed(move |_, reader| awaited.look(reader)).await? {
-                Finding::Done(progress) => {
+                Finding::Done(mut progress) => {
+                    progress.unsuccessful.iter_mut().for_each(|id| *id = self.site.standing().id(*id));
                     send(&pipe, &progress).await;
                     return Ok(());
                 }

@@ -24,8 +24,7 @@ impl Engine {
         self.setup = setup.clone();
         self.prune_at = Instant::now();
         self.lift_bars()?;
-        let site = self.site.clone();
-        self.answers.push(Box::new(move |failure| drop(failure.is_none().then(|| site.setup.send_replace(setup)))));
+        self.after_commit(|site| drop(site.setup.send_replace(setup)));
         Ok(Vec::new())
     }
 

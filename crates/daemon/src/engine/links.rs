@@ -53,8 +53,7 @@ impl Links {
 
     pub(super) fn hire(&mut self, id: ShepherdId) -> io::Result<()> {
         self.last_id = self.last_id.max(id);
-        let shepherd::Hired { command, connection, mark } =
-            shepherd::hire(&self.site.home, id, &self.site.host, self.site.open_files)?;
+        let shepherd::Hired { command, connection, mark } = shepherd::hire(&self.site.home, id, self.site.open_files)?;
         let mut process = tokio::process::Command::from(command).spawn()?;
         self.attend(id, move |link, orders| async move {
             link.relay(connection, orders).await;

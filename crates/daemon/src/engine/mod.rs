@@ -4,6 +4,7 @@
 mod configuring;
 mod grants;
 mod links;
+mod peers;
 mod pruning;
 mod recovery;
 mod requests;
@@ -13,13 +14,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use qyard_core::{Bar, Core, Effect, Fate, Ticket};
+use qyard_core::{Bar, Core, Effect, Fate, StageInFailure, Ticket};
 use qyard_host::{journal, machine};
-use qyard_model::api::{Action, ControlResult, Free, Pruned, QueueLoad, Why};
+use qyard_model::api::{Action, ControlResult, Free, HostStanding, Pruned, QueueLoad, Why};
 use qyard_model::config::Problem;
+use qyard_model::custody::CustodyChange;
 use qyard_model::ledger::{Change, Job};
 use qyard_model::shepherd::Order;
-use qyard_model::{Account, GroupId, QueueId, Refusal, ShepherdId, Time, UserId};
+use qyard_model::{Account, GroupId, HostId, JobId, QueueId, Refusal, ShepherdId, Time, UserId};
 use qyard_store::{Result, Store};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -27,8 +29,9 @@ use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use requests::{Admission, Chosen};
 
+use crate::cluster::{Standing, channel, courier, head};
 use crate::setup::{Setup, probe_gpus};
-use crate::site::{Site, blocking};
+use crate::site::{Site, blocking, locked};
 use grants::look_up;
 use links::{Links, News};
 use trouble::Trouble;
@@ -44,7 +47,7 @@ const INPUTS_PER_TURN: usize = 4096;
 pub(crate) type Reply<T> = oneshot::Sender<std::result::Result<T, Refusal>>;
 
 pub(crate) enum Input {
-    Submit(Box<Admission>, Reply<qyard_model::JobId>),
+    Submit(Box<Admission>, Reply<JobId>),
     Control(Box<Chosen>, Action, Reply<ControlResult>),
     /// Prunes one batch, and says whether there is more.
     Prune(Box<Chosen>, Reply<(Pruned, bool)>),
@@ -55,8 +58,25 @@ pub(crate) enum Input {
         id: ShepherdId,
         news: News,
     },
-    /// `None` if nothing of the job is left to start.
-    Why(qyard_model::JobId, Reply<Option<Why>>),
+    /// `None` if nothing of the job is left to start. With the consignment, if it waits in a host's queue.
+    Why(JobId, Reply<Option<(Why, Option<(HostId, ShepherdId)>)>>),
+    /// The same for the guest in that consignment of that home.
+    WhyHere(HostId, ShepherdId, Reply<Option<Why>>),
+    Channel {
+        peer: HostId,
+        serial: u64,
+        event: channel::Event,
+    },
+    Stand(Arc<Standing>, Reply<()>),
+    Hosts(Reply<Hosts>),
+    StagedIn(JobId, std::result::Result<(), StageInFailure>),
+    ParcelDone {
+        job: JobId,
+        position: u32,
+        result: std::result::Result<Option<String>, String>,
+    },
+    /// A host keeps the output of this task, for this reason.
+    LeftBehind(Box<Job>, u32, String),
     /// Puts it in force unless there are problems, or this is only a trial.
     Configure {
         setup: Arc<Setup>,
@@ -85,6 +105,12 @@ pub(crate) struct Load {
     pub(crate) trouble: Option<String>,
 }
 
+pub(crate) struct Hosts {
+    pub(crate) standings: BTreeMap<HostId, HostStanding>,
+    pub(crate) has_guests: bool,
+    pub(crate) has_consignments: bool,
+}
+
 /// An answer that waits for the commit, and is told if that failed.
 type Deferred = Box<dyn FnOnce(Option<&Refusal>) + Send>;
 
@@ -92,12 +118,16 @@ pub(crate) struct Engine {
     site: Arc<Site>,
     /// Ahead of the site's while a change of it is yet to be committed.
     setup: Arc<Setup>,
+    standing: Arc<Standing>,
     store: Store,
     /// `None` from a failure of the store until it has been read again.
     core: Option<Core>,
     links: Links,
+    peers: peers::Peers,
     trouble: Trouble,
     prune_at: Instant,
+    prune_guests_at: Option<Instant>,
+    has_pruned_guests: bool,
     may_have_unused_blobs: bool,
     stop_by: Option<Instant>,
     is_disk_slow: bool,
@@ -112,6 +142,7 @@ pub(crate) struct Engine {
     /// Jobs may have been set aside or lost, which `changed` does not show.
     is_reloaded: bool,
     has_notices: bool,
+    has_parcels: bool,
 
     /// Commands that the core has yet to answer, with what was refused before it saw them.
     tickets: BTreeMap<Ticket, (Reply<ControlResult>, Vec<Refusal>)>,
@@ -122,12 +153,16 @@ impl Engine {
     pub(crate) fn new(site: Arc<Site>, store: Store) -> Box<Self> {
         Box::new(Self {
             links: Links::new(site.clone()),
+            peers: Default::default(),
             setup: site.setup(),
+            standing: site.standing(),
             site,
             store,
             core: None,
             trouble: Trouble::default(),
             prune_at: Instant::now(),
+            prune_guests_at: None,
+            has_pruned_guests: false,
             may_have_unused_blobs: true,
             stop_by: None,
             is_disk_slow: false,
@@ -139,6 +174,7 @@ impl Engine {
             changed: Vec::new(),
             is_reloaded: false,
             has_notices: false,
+            has_parcels: false,
             tickets: BTreeMap::new(),
             last_ticket: 0,
         })
@@ -167,7 +203,10 @@ impl Engine {
             if std::mem::replace(&mut alarm_at, due) != due || due.is_some_and(|due| due <= Time::now()) {
                 alarm.set(due)?;
             }
-            let deadline = [self.commit_by, self.stop_by, self.trouble.deadline()].into_iter().flatten().min();
+            let deadline = [self.commit_by, self.stop_by, self.prune_guests_at, self.trouble.deadline()]
+                .into_iter()
+                .flatten()
+                .min();
             tokio::select! {
                 biased;
                 _ = inbox.recv_many(&mut inputs, INPUTS_PER_TURN) => {}
@@ -221,7 +260,34 @@ impl Engine {
             Input::Shepherd { generation, id, news } if self.links.is_current(generation) => self.hear(now, id, news),
             Input::Shepherd { .. } => {}
             Input::Why(job, reply) => {
-                return self.answer(reply, |engine| engine.parts().map(|(core, store)| core.why(now, job, &**store)));
+                let why =
+                    |(core, store): (&mut Core, &mut Store)| Some((core.why(now, job, &**store)?, core.waits_at(job)));
+                return self.answer(reply, |engine| engine.parts().map(why));
+            }
+            Input::WhyHere(home, lane, reply) => {
+                let why = |(core, store): (&mut Core, &mut Store)| core.why(now, core.guest_in(home, lane)?, &**store);
+                return self.answer(reply, |engine| engine.parts().map(why));
+            }
+            Input::Channel { peer, serial, event } => return self.hear_channel(now, peer, serial, event),
+            Input::Stand(standing, reply) => return self.answer(reply, |engine| engine.stand(now, standing)),
+            Input::Hosts(reply) => {
+                let hosts = |(core, _): (&mut Core, &mut Store)| Hosts {
+                    standings: core.host_standings(),
+                    has_guests: core.has_guests(),
+                    has_consignments: core.has_consignments(None),
+                };
+                return self.answer(reply, |engine| engine.parts().map(hosts));
+            }
+            Input::StagedIn(job, result) => {
+                self.core.iter_mut().for_each(|core| core.staged_in(now, job, result.clone()))
+            }
+            Input::ParcelDone { job, position, result } if self.core.is_some() => {
+                let (core, store) = self.parts()?;
+                core.delivered(job, position, result, &**store)?;
+            }
+            Input::ParcelDone { .. } => {}
+            Input::LeftBehind(job, position, why) => {
+                self.core.iter_mut().for_each(|core| core.output_left_behind(now, &job, position, &why));
             }
             Input::Configure { setup, is_trial, reply } => {
                 return self.answer(reply, |engine| engine.configure(setup, is_trial));
@@ -261,7 +327,14 @@ impl Engine {
     fn flush(&mut self) -> Result<()> {
         let changes = self.core.as_mut().map(Core::take_changes).unwrap_or_default();
         self.store.apply(&changes)?;
-        self.has_notices |= changes.iter().any(|change| matches!(change, Change::Notice(_)));
+        for change in &changes {
+            match change {
+                Change::Notice(_) => self.has_notices = true,
+                Change::Custody(CustodyChange::Parcel { .. }) => self.has_parcels = true,
+                Change::Custody(CustodyChange::Guest(guest)) if guest.over_at.is_some() => self.prune_guests_soon(),
+                _ => {}
+            }
+        }
         if self.site.commits.receiver_count() > 0 {
             self.changed.extend(changes.into_iter().filter_map(|change| {
                 if let Change::Job(job) | Change::Submitted(job, _) = change { Some(*job) } else { None }
@@ -275,9 +348,10 @@ impl Engine {
             self.flush()?;
         }
         self.prune_by_age(now)?;
+        self.prune_guests(now)?;
         let mut is_settled = false;
         while let Some(core) = self.core.as_mut().filter(|_| !is_settled) {
-            core.halt(self.stop_by.is_some() || self.trouble.describe().is_some());
+            core.halt(self.stop_by.map(|_| "its daemon is stopping".into()).or_else(|| self.trouble.describe()));
             core.advance(now, &*self.store)?;
             let effects = core.take_effects();
             self.flush()?;
@@ -292,10 +366,11 @@ impl Engine {
                 || self.changed.iter().any(|job| job.state.is_final())
                 || self.is_reloaded
                 || self.has_notices
+                || self.peers.is_waiting()
                 || self.stop_by.is_some();
         if is_awaited || self.commit_by.is_some_and(|by| by <= Instant::now()) {
             self.commit()?;
-        } else if self.store.has_uncommitted() {
+        } else if self.store.has_uncommitted() || self.peers.has_mail() || self.has_parcels {
             self.commit_by.get_or_insert_with(|| Instant::now() + COMMIT_WITHIN);
         }
         Ok(())
@@ -313,6 +388,13 @@ impl Engine {
                 }
             }
             Effect::Grant(award) => return self.stage_grant(now, award),
+            Effect::Dial(host) => self.peers.dial(host),
+            Effect::Offer(host, offer, job) => return self.stage_offer(now, host, *offer, *job),
+            Effect::ToHost(host, message) => self.stage_message(host, message)?,
+            Effect::ToHome(home, message) => self.peers.tell_home(home, message),
+            Effect::StageIn(job) => self.after_commit(move |site| drop(tokio::spawn(courier::stage_in(site, job)))),
+            Effect::StopTrying(job) => self.has_parcels |= locked(&self.site.cluster.last_tries).insert(job),
+            Effect::Drain(host, why) => head::drain_for(self.site.clone(), host, why),
             Effect::LookUp(user) => look_up(self.site.clone(), user),
             Effect::Order(shepherd, order) => self.orders.push((shepherd, order)),
             Effect::ProbeGpus => probe_gpus(self.site.clone()),
@@ -325,6 +407,11 @@ impl Engine {
             }
         }
         Ok(true)
+    }
+
+    fn after_commit(&mut self, action: impl FnOnce(Arc<Site>) + Send + 'static) {
+        let site = self.site.clone();
+        self.answers.push(Box::new(move |failure| _ = failure.is_none().then(|| action(site))));
     }
 
     fn defer<T: Send + 'static>(&mut self, reply: Reply<T>, answer: std::result::Result<T, Refusal>) {
@@ -342,9 +429,14 @@ impl Engine {
         // Answers first: a job that starts on this CPU would hold them up for its whole start-up.
         self.answers.drain(..).for_each(|answer| answer(None));
         self.orders.drain(..).for_each(|(shepherd, order)| self.links.send(shepherd, order));
+        self.release_to_peers();
         self.forgotten.drain(..).for_each(|shepherd| journal::forget(&self.site.home, shepherd));
         if std::mem::take(&mut self.is_reloaded) {
             let _ = self.site.commits.send(Arc::new([]));
+            self.site.cluster.parcels.send_if_modified(|reloads| (*reloads += 1, false).1);
+        }
+        if std::mem::take(&mut self.has_parcels) {
+            self.site.cluster.parcels.send_modify(|_| {});
         }
         if std::mem::take(&mut self.has_notices) {
             self.site.notices.send_replace(());

@@ -10,11 +10,15 @@ use qyard_store::Result;
 
 use super::requests::not_yours;
 use super::{Chosen, Engine};
+use crate::cluster::courier;
 
 /// Jobs pruned in one turn, so that the queue keeps moving.
 const BATCH: usize = 2000;
 /// Age is checked on a turn that something else caused: an idle daemon does not wake for it.
 const CHECK_EVERY: Duration = Duration::from_secs(3600);
+
+/// Somebody may still be reading its output.
+const GUESTS_LINGER: Duration = Duration::from_secs(2);
 
 impl Engine {
     pub(super) fn prune(&mut self, chosen: &Chosen) -> Result<(Pruned, bool)> {
@@ -52,6 +56,13 @@ impl Engine {
         }
         self.flush()?;
         self.prune_at = Instant::now() + CHECK_EVERY.min(self.setup.config.keep / 10);
+        if std::mem::take(&mut self.has_pruned_guests) {
+            self.store.prune_blobs()?;
+            self.lift_bars()?;
+        }
+        if self.standing.is_in_cluster() {
+            self.prune_guests_soon();
+        }
         let jobs = self.store.ended_before(now - self.setup.config.keep, BATCH as u32)?;
         if jobs.is_empty() {
             return Ok(());
@@ -62,8 +73,44 @@ impl Engine {
             // The timer of the commit that is now due brings the next turn.
             self.prune_at = Instant::now();
         }
+        self.empty_trash();
+        Ok(())
+    }
+
+    fn empty_trash(&self) {
         let home = self.site.home.clone();
         tokio::task::spawn_blocking(move || output::empty_trash(&home).inspect_err(|error| tracing::warn!("{error}")));
+    }
+
+    pub(super) fn prune_guests_soon(&mut self) {
+        self.prune_guests_at.get_or_insert_with(|| Instant::now() + GUESTS_LINGER);
+    }
+
+    /// Once its home has everything, nothing of a guest is kept.
+    pub(super) fn prune_guests(&mut self, now: Time) -> Result<()> {
+        if self.prune_guests_at.take_if(|at| *at <= Instant::now()).is_none() || self.core.is_none() {
+            return Ok(());
+        }
+        self.flush()?;
+        let jobs = self.store.guests_over(now - GUESTS_LINGER, now - self.setup.config.keep, BATCH as u32)?;
+        for &job in &jobs {
+            if self.store.guest(job)?.is_some_and(|guest| guest.copies_files)
+                && let (Ok(spec), Some(stored)) = (self.store.spec(job), self.store.find_job(job)?)
+                && spec.visit().is_some_and(|visit| visit.is_staged)
+            {
+                courier::remove_work_folder(self.site.clone(), (stored.owner, stored.group), spec.folder);
+            }
+        }
+        if !jobs.is_empty() {
+            self.forget_jobs(&jobs, true)?;
+            self.has_pruned_guests = true;
+            self.empty_trash();
+        }
+        if jobs.len() == BATCH {
+            self.prune_guests_at = Some(Instant::now());
+        } else if self.store.has_guests_to_prune()? {
+            self.prune_guests_soon();
+        }
         Ok(())
     }
 

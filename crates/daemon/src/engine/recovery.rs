@@ -25,6 +25,7 @@ impl Engine {
         let core = Core::restore(now, terms, snapshot, &journal::list(&home)?, self.links.last_id(), &*self.store)?;
         let shepherds = core.shepherds();
         self.core = Some(core);
+        self.introduce_cluster(now)?;
 
         // The new boot id is committed together with the losses that it implies.
         let boot_id = machine::boot_id()?;
@@ -48,6 +49,10 @@ impl Engine {
         }
         self.is_reloaded = true;
         self.has_notices = self.store.has_notices()?;
+        self.has_parcels = !self.store.parcels(0, 1)?.is_empty();
+        if self.store.has_guests_to_prune()? {
+            self.prune_guests_soon();
+        }
         machine::release_memory();
         Ok(())
     }
@@ -64,6 +69,8 @@ impl Engine {
         self.core = None;
         self.commit_by = None;
         self.links.drop_all();
+        self.peers = Default::default();
+        self.prune_guests_at = None;
         self.orders.clear();
         self.forgotten.clear();
         self.changed.clear();

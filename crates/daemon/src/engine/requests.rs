@@ -11,8 +11,8 @@ use qyard_model::api::{Action, After, Amendment, ControlResult, JobOptions, Subm
 use qyard_model::config::Config;
 use qyard_model::ledger::{Dependency, Scope};
 use qyard_model::{
-    Account, Bytes, Environment, GroupId, JobId, JobRef, Limit, Measure, Refusal, Role, Target, Tasks, Time, UserId,
-    limits,
+    Account, Bytes, Environment, GroupId, HostId, HostName, JobId, JobRef, Limit, Measure, Refusal, Role, Target,
+    Tasks, Time, UserId, limits,
 };
 use qyard_store::{Error, Filter, Result, Store};
 
@@ -35,11 +35,18 @@ impl Admission {
         owner: Arc<Account>,
         group: GroupId,
         mut submission: Submission,
+        (source, home): (HostId, Option<HostName>),
     ) -> std::result::Result<Self, Refusal> {
         let (queue, hold) = (config.find_queue(submission.queue.as_deref())?, submission.hold);
         check_options(config, &submission.options)?;
         let after = submission.options.after.take().unwrap_or_default();
-        let (payload, settings) = submission.into_payload()?;
+        let (mut payload, settings) = submission.into_payload()?;
+        // In a queue that runs it here, its paths are taken as this host's.
+        let source = if config.queues[&queue].leads_away { source } else { HostId::HERE };
+        if source != HostId::HERE || home.is_some() {
+            let travel = payload.spec.travel.get_or_insert_default();
+            (travel.source, travel.home) = (source, home);
+        }
         if payload.spec.warning.is_some() {
             let (own, amounts) = (&config.queues[&queue], payload.spec.amounts(&settings));
             let is_limited = |measure| [&amounts, &own.max, &own.default].iter().any(|it| it.get(&measure) > Some(&0));

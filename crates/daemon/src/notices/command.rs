@@ -68,9 +68,9 @@ async fn run(site: &Arc<Site>, notice: Notice, job: Job, identity: Option<Identi
     let queue = site.setup().config.queue_names.name(job.queue).to_owned();
     let told = [
         format!("QYARD_STATE={}", notice.state),
-        format!("QYARD_JOB_ID={id}"),
+        format!("QYARD_JOB_ID={}", site.standing().id(id)),
         format!("QYARD_QUEUE={queue}"),
-        format!("QYARD_HOST={}", site.host),
+        format!("QYARD_HOST={}", site.standing().name),
     ];
     let no_gpus = (site.is_shared && !site.setup().capacity.gpus.is_empty()).then(|| "CUDA_VISIBLE_DEVICES=".into());
     let told = outcome.variables().into_iter().chain(told).chain(no_gpus).map(String::into_bytes);

@@ -95,20 +95,21 @@ async fn deliver(site: &Arc<Site>, notice: Notice, is_first_try: bool) -> bool {
     };
     let (is_asked, is_old) = (letter.is_asked, Time::now().since(letter.about) > GIVE_UP_AFTER);
     let mail = &setup.config.mail;
-    let (cause, is_final) = match means(mail)
-        .context(NO_MEANS)
-        .and_then(|means| Ok((means, letter.message(mail, &site.host)?)))
-    {
-        Err(error) => (error, true),
-        Ok((means, message)) => match tokio::time::timeout(SEND_WITHIN, send(mail, means, &site.host, message)).await {
-            Ok(Ok(())) => return true,
-            Ok(Err(error)) => {
-                let is_refused = error.downcast_ref().is_some_and(lettre::transport::smtp::Error::is_permanent);
-                (error, is_refused || is_old)
+    let (cause, is_final) =
+        match means(mail).context(NO_MEANS).and_then(|means| Ok((means, letter.message(mail, &site.standing().name)?)))
+        {
+            Err(error) => (error, true),
+            Ok((means, message)) => {
+                match tokio::time::timeout(SEND_WITHIN, send(mail, means, &site.standing().name, message)).await {
+                    Ok(Ok(())) => return true,
+                    Ok(Err(error)) => {
+                        let is_refused = error.downcast_ref().is_some_and(lettre::transport::smtp::Error::is_permanent);
+                        (error, is_refused || is_old)
+                    }
+                    Err(late) => (late.into(), is_old),
+                }
             }
-            Err(late) => (late.into(), is_old),
-        },
-    };
+        };
     let cause = if is_final { cause.to_string() } else { format!("it is tried again: {cause}") };
     match is_asked && (is_final || is_first_try) {
         true => note_failure(site, notice.job, EventKind::MailFailed, &cause),
@@ -142,7 +143,7 @@ struct Letter {
 
 impl Letter {
     fn read(site: &Site, reader: &Reader, notice: Notice) -> Result<Self, Refusal> {
-        let subject = Subject::read(reader, notice.job)?;
+        let subject = Subject::read(site, reader, notice.job)?;
         let failed = TaskQuery { state: Some(State::Failed), limit: Some(FAILED_TASKS_NAMED), from: None };
         let failed: Vec<_> =
             subject.tasks(reader, Tasks::ALL, failed)?.iter().map(|task| task.id.to_string()).collect();
@@ -164,12 +165,20 @@ impl Letter {
             ("exit code", row.exit_code.map(|code| code.to_string())),
             ("signal", row.signal.map(qyard_host::signal_name)),
             ("why", job.message.clone()),
+            (
+                "not delivered",
+                job.timeline
+                    .iter()
+                    .rfind(|event| event.event == EventKind::NotDelivered && row.reason.is_none())
+                    .and_then(|event| event.detail.clone()),
+            ),
             ("run time", job.wall_seconds.map(seconds)),
             ("cpu time", job.cpu_seconds.map(seconds)),
             ("peak memory", job.peak_memory_bytes.map(|bytes| format_size(bytes.unsigned_abs()))),
         ];
         let verb = if notice.state == State::Cancelled { "was" } else { "has" };
-        let mut body = format!("Job {} {verb} {what} on {}.\n\n", row.id, site.host);
+        let mut body =
+            format!("Job {} {verb} {what} on {}.\n\n", row.id, row.host.as_deref().unwrap_or(&site.standing().name));
         for (label, value) in start.into_iter().chain(end.into_iter().filter(|_| has_ended)) {
             body.extend(value.map(|value| format!("{label:<12} {value}\n")));
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use qyard_host::{accounts, machine, rlimits};
 use qyard_model::api::Reconfigured;
-use qyard_model::config::{Difference, Problem, items};
+use qyard_model::config::{Difference, MapTable, Problem, items};
 use qyard_model::{Limits, Measure, printable};
 
 use crate::notices::mail;
@@ -22,8 +22,8 @@ pub(crate) fn check(result: &mut Reconfigured, is_shared: bool) {
         result.warnings.extend(
             warning.map(|path| format!("root runs {text}, and others than root can change {}", path.display())),
         );
-        if !is_shared && ["managers", "operators"].contains(&key.as_str()) {
-            result.warnings.push(format!("{key} matter only to a shared daemon; this one admits its owner alone"));
+        if !is_shared && ["managers", "operators", "map.mode", "map.users", "map.groups"].contains(&key.as_str()) {
+            result.warnings.push(format!("only a shared daemon has a use for {key}; this one admits its owner alone"));
         }
     }
 }
@@ -40,6 +40,10 @@ fn check_one(key: &str, text: &str, old: &str) -> Result<(), String> {
         }
         "host.scratch" if path.is_absolute() => require(path.is_dir(), format!("there is no folder {shown}")),
         "mail.password-file" if path.is_absolute() => require(path.is_file(), format!("there is no file {shown}")),
+        "map.users" => MapTable::local_names(text)
+            .filter(|name| MapTable::local_names(old).all(|known| known != *name))
+            .try_for_each(check_person),
+        "map.groups" => MapTable::local_names(text).try_for_each(|name| check_person(&format!("@{name}"))),
         "mail.smtp" => mail::check_url(text),
         "nice" => {
             let lowest = machine::lowest_nice();

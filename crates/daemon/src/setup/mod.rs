@@ -74,7 +74,8 @@ impl Setup {
         let mut doubts: Vec<_> = [cpus, memory, no_default].into_iter().flatten().collect();
         let limited = config.queues.values().flat_map(|queue| queue.max.keys());
         for measure in BTreeSet::from_iter(limited.chain(config.caps.iter().map(|cap| &cap.measure))) {
-            if matches!(measure, Measure::Resource(name) if !given.resources.contains_key(name)) {
+            let is_known = |name| given.resources.contains_key(name) || config.cluster.resources.contains_key(name);
+            if matches!(measure, Measure::Resource(name) if !is_known(name)) {
                 doubts.push(format!("there is a limit on {measure}, but no host.{measure}"));
             }
         }
@@ -83,10 +84,9 @@ impl Setup {
             doubts.extend(
                 (queue.allow == Some(People::default())).then(|| format!("queue {name} allows nobody but root")),
             );
-            let too_much = queue
-                .default
-                .iter()
-                .filter(|(measure, amount)| given.amount_of(measure).is_some_and(|has| **amount > has));
+            let too_much = queue.default.iter().filter(|(measure, amount)| {
+                !queue.leads_away && given.amount_of(measure).is_some_and(|has| **amount > has)
+            });
             doubts.extend(
                 too_much.map(|(measure, _)| format!("default.{measure} of queue {name} is more than this host has")),
             );
@@ -113,15 +113,21 @@ impl Setup {
         let others = self.devices.iter().filter(|(index, _)| is_fenced && gpus.iter().all(|own| own.index != **index));
         // CUDA counts only the cards that it can open.
         let indices = (0..).zip(gpus).map(|(number, gpu)| if is_fenced { number } else { gpu.index });
+        let visit = launch.spec.visit();
         let terms = Terms {
-            queue: queue.name.clone(),
+            host: site.standing().name.clone(),
+            queue: visit.and_then(|visit| visit.queue.clone()).unwrap_or_else(|| queue.name.clone()),
             owner,
             group,
             account: None,
             is_shared: site.is_shared,
             cgroups: site.cgroups.clone(),
             scratch_root: self.config.host.scratch.clone(),
-            memory_limit: queue.memory_limit(&allocation.demand),
+            memory_limit: queue
+                .memory_limit(&allocation.demand)
+                .into_iter()
+                .chain(visit.and_then(|visit| visit.memory_limit))
+                .min(),
             output_limit: self.config.keep_per_user,
             denied_devices: others.map(|(_, device)| *device).collect(),
             visible_gpus: is_restricted.then(|| indices.collect()),

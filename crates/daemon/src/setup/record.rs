@@ -26,6 +26,7 @@ pub struct ServeOptions {
     pub classes: BTreeSet<String>,
     pub scratch: Option<Bytes>,
     pub keep: Option<Duration>,
+    pub listen: Option<std::net::SocketAddr>,
 }
 
 impl ServeOptions {
@@ -54,6 +55,7 @@ impl ServeOptions {
             ),
             ("host.classes", list(self.classes.iter().cloned().collect())),
             ("host.scratch", self.scratch.as_ref().map(Bytes::to_string)),
+            ("host.listen", self.listen.map(|address| address.to_string())),
             ("keep", self.keep.map(days)),
         ];
         let resources = self.resources.iter().map(|(name, count)| (format!("host.resource.{name}"), count.to_string()));

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use qyard_model::api::{DependencyView, Event, EventKind, JobDetail, JobRow, TaskQuery, TaskRow};
 use qyard_model::ledger::Ending;
-use qyard_model::{Gpu, Refusal, Stream, Tasks};
+use qyard_model::{Gpu, OutputPattern, Refusal, Stream, Tasks, Travel};
 use qyard_store::{Filter, Reader};
 
 use super::explain::Facts;
@@ -16,7 +16,7 @@ impl Subject {
         let (id, settings, extras) = (self.job.id, &self.job.settings, self.job.settings.demand.extras());
         let position = self.single(tasks);
         if position.is_none() && tasks != Tasks::ALL {
-            let several = target(id, self.spec.array.as_ref(), tasks);
+            let several = self.target(tasks);
             return Err(Refusal::invalid(format!("{several} is several tasks; `qyard list {several}` lists them")));
         }
         let one = position.map(Tasks::one);
@@ -37,7 +37,13 @@ impl Subject {
 
         let mut timeline = self.timeline(reader, tasks, &attempts, task.as_ref())?;
         let private = !viewer.may_read(&self.job);
-        timeline.retain(|event| !(private && matches!(event.event, EventKind::MailFailed | EventKind::OnEndFailed)));
+        timeline.retain(|event| {
+            !(private
+                && matches!(
+                    event.event,
+                    EventKind::MailFailed | EventKind::OnEndFailed | EventKind::StageInFailed | EventKind::NotDelivered
+                ))
+        });
         let queue = viewer.config.queues.get(&self.job.queue).cloned().unwrap_or_default();
         let facts = Facts {
             ending: ending.as_ref(),
@@ -51,11 +57,14 @@ impl Subject {
             None => self.spec.pattern(stream).map(|pattern| pattern.0.clone()),
         };
 
+        let staged = |paths: fn(&Travel) -> &Vec<OutputPattern>| {
+            self.spec.travel.iter().flat_map(|travel| paths(travel)).map(|path| path.0.clone()).collect()
+        };
         let mut json = None;
         reader.scan(&[(id, id)], &Filter::default(), |listed| {
             let mut row = row(viewer, &listed);
             if let Some(task) = task.as_ref().filter(|_| listed.is_array) {
-                let host = task.started_at.map(|_| viewer.site.host.as_str().into());
+                let host = task.host.as_deref().map(Into::into);
                 let TaskRow { id, state, reason, exit_code, signal, started_at, ended_at, .. } = *task;
                 row = JobRow { id, host, state, reason, exit_code, signal, started_at, ended_at, tasks: None, ..row };
             }
@@ -80,6 +89,8 @@ impl Subject {
                 mail: settings.notify.mail_events(),
                 mail_to: self.spec.mail_to.clone(),
                 on_end: self.spec.on_end.clone(),
+                stage_in: staged(|travel| &travel.stage_in),
+                stage_out: staged(|travel| &travel.stage_out),
                 private,
                 group: viewer.site.is_shared.then(|| qyard_host::accounts::group_name(self.job.group)),
                 line: task.as_ref().and_then(|task| task.line.clone()),
@@ -119,7 +130,8 @@ impl Subject {
     fn dependencies(&self, reader: &Reader) -> Result<Vec<DependencyView>> {
         let views = reader.dependencies(self.job.id)?.into_iter().map(|(dependency, met)| {
             let indices = dependency.task.and_then(|_| reader.spec(dependency.on).ok()?.array);
-            let id = target(dependency.on, indices.as_ref(), Tasks::one(dependency.task.unwrap_or(0)));
+            let id =
+                self.standing.id(target(dependency.on, indices.as_ref(), Tasks::one(dependency.task.unwrap_or(0))));
             DependencyView { id, condition: dependency.condition, met }
         });
         Ok(views.collect())
@@ -136,7 +148,7 @@ impl Subject {
         let mut add = |at: Option<_>, event, detail| events.extend(at.map(|at| Event { at, event, detail }));
         for note in reader.notes(self.job.id)? {
             if note.tasks.is_none_or(|noted| noted.overlap(tasks).is_some()) {
-                let noted = note.tasks.map(|noted| target(self.job.id, self.spec.array.as_ref(), noted).to_string());
+                let noted = note.tasks.map(|noted| self.target(noted).to_string());
                 add(
                     Some(note.at),
                     note.kind,

@@ -3,7 +3,7 @@
 use qyard_model::api::{DependencyView, Event, EventKind};
 use qyard_model::ledger::Ending;
 use qyard_model::units::{format_duration, format_size};
-use qyard_model::{Input, Limit, Limits, Reason, StartFailure, StartStep, Stream};
+use qyard_model::{HostId, Input, Limit, Limits, Reason, StartFailure, StartStep, Stream};
 
 use super::Subject;
 
@@ -28,11 +28,29 @@ impl Subject {
         };
         let run = ending.and_then(|ending| ending.run).unwrap_or_default();
         let limit = |limit: Limit| facts.limits.get(&limit).map(|value| format!("{limit}={}", limit.format(*value)));
+        let detail_of =
+            |kind| facts.timeline.iter().rfind(|event| event.event == kind).and_then(|event| event.detail.as_ref());
+        let (id, host) =
+            (self.standing.id(self.job.id), self.standing.describe(ending.map_or(self.job.host, |ending| ending.host)));
         Some(match reason {
+            Reason::OutOfContact if self.spec.array.is_some() => {
+                "a host that has tasks of it is out of contact; `qyard hosts` shows which".into()
+            }
+            Reason::OutOfContact => format!("the host that has it is out of contact; `qyard why {id}` says more"),
+            Reason::Returned => return None,
+            Reason::StageInFailed => {
+                format!("never ran, as its files could not be copied: {}", detail_of(EventKind::StageInFailed)?)
+            }
+            Reason::NotDelivered => {
+                format!("ran, but its files could not be brought back: {}", detail_of(EventKind::NotDelivered)?)
+            }
+            Reason::HostLost if ending.is_some_and(|ending| ending.host != HostId::HERE) => {
+                format!("{host} restarted, or was given up, while it had the job")
+            }
             Reason::Dependency => format!("waits for job {}", unmet()),
             Reason::StartTime => "waits for its start time".into(),
             Reason::TooLarge => {
-                format!("asks for more than this host now has or allows; `qyard why {}` says what", self.job.id)
+                format!("asks for more than this host now has or allows; `qyard why {id}` says what")
             }
             Reason::MemoryLimit => {
                 let most = format_size(facts.memory_limit?);
@@ -58,8 +76,7 @@ impl Subject {
                 "never ran, as its queue's prologue failed; whoever runs the daemon finds why in its log".into()
             }
             Reason::Unroutable => {
-                let last = facts.timeline.iter().rfind(|event| event.event == EventKind::NotRouted);
-                format!("no destination of its pipe queue took it: {}", last?.detail.as_ref()?)
+                format!("no destination of its pipe queue took it: {}", detail_of(EventKind::NotRouted)?)
             }
             Reason::Cancelled => return None,
             Reason::DependencyFailed => {

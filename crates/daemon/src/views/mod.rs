@@ -8,13 +8,15 @@ use std::sync::Arc;
 use qyard_core::Actor;
 use qyard_model::api::{JobRow, TaskQuery, TaskRow};
 use qyard_model::config::Config;
-use qyard_model::ledger::{Ending, Job, Place, Span};
+use qyard_model::custody::Stage;
+use qyard_model::ledger::{EndedFrom, Ending, Job, Place, Span};
 use qyard_model::{
-    Bytes, Indices, JobId, JobRef, Outcome, Reason, Refusal, Role, Spec, State, Stream, Target, Tasks, UserId,
+    Bytes, HostId, Indices, JobId, JobRef, Outcome, Reason, Refusal, Role, Spec, State, Stream, Target, Tasks, UserId,
     printable,
 };
-use qyard_store::{Listed, Reader};
+use qyard_store::{Filter, Listed, Reader};
 
+use crate::cluster::Standing;
 use crate::site::Site;
 
 type Result<T> = std::result::Result<T, Refusal>;
@@ -23,6 +25,7 @@ type Result<T> = std::result::Result<T, Refusal>;
 pub(crate) struct Viewer<'a> {
     site: &'a Site,
     config: Arc<Config>,
+    standing: Arc<Standing>,
     /// `None` for one who may read all.
     only_of: Option<UserId>,
 }
@@ -33,7 +36,7 @@ impl<'a> Viewer<'a> {
     }
 
     pub(crate) fn daemon(site: &'a Site) -> Self {
-        Self { site, config: site.setup().config.clone(), only_of: None }
+        Self { site, config: site.setup().config.clone(), standing: site.standing(), only_of: None }
     }
 
     pub(crate) fn may_read(&self, job: &Job) -> bool {
@@ -44,11 +47,15 @@ impl<'a> Viewer<'a> {
 pub(crate) fn row<'a>(viewer: &'a Viewer, Listed { job, is_array, name, summary }: &Listed<'a>) -> JobRow<'a> {
     let outcome = job.outcome.filter(|_| job.state.is_final());
     JobRow {
-        id: job.id.into(),
+        id: viewer.standing.id(job.id),
         name: printable(name),
         user: viewer.site.directory.name(job.owner).into(),
         queue: viewer.config.queue_names.name(job.queue).into(),
-        host: job.started_at.map(|_| viewer.site.host.as_str().into()),
+        host: viewer
+            .standing
+            .name_of(job.host)
+            .filter(|_| job.started_at.is_some() || job.host != HostId::HERE)
+            .map(Into::into),
         state: job.state,
         reason: job.reason,
         exit_code: outcome.and_then(Outcome::exit_code),
@@ -63,6 +70,33 @@ pub(crate) fn row<'a>(viewer: &'a Viewer, Listed { job, is_array, name, summary 
     }
 }
 
+/// The rows of other homes' tasks that wait or run here, under their own ids.
+pub(crate) fn each_guest(
+    viewer: &Viewer,
+    reader: &Reader,
+    filter: &Filter,
+    mut visit: impl FnMut(&JobRow),
+) -> Result<()> {
+    let all = [(JobId::FIRST_GUEST, JobId(i64::MAX))];
+    Ok(reader.scan(&all, &Filter { unfinished: true, ..filter.clone() }, |listed| {
+        let id = listed.job.id;
+        let known_as = || {
+            reader.guest(id).ok()?.filter(|guest| guest.home != HostId::HERE)?;
+            let (spec, span) = (reader.spec(id).ok()?, reader.spans(id, Tasks::ALL, 1, |_| true).ok()?.pop()?);
+            Some(Target {
+                indices: target(id, spec.array.as_ref(), Tasks::one(span.tasks.first)).indices,
+                ..spec.known_as(id)
+            })
+        };
+        let state = if listed.job.state == State::Held { State::Staging } else { listed.job.state };
+        let host = Some(viewer.standing.name.as_str().into());
+        known_as()
+            .into_iter()
+            .for_each(|id| visit(&JobRow { id, state, host: host.clone(), tasks: None, ..row(viewer, &listed) }));
+        std::ops::ControlFlow::Continue(())
+    })?)
+}
+
 fn seconds(micros: i64) -> f64 {
     micros as f64 / 1e6
 }
@@ -71,6 +105,7 @@ fn target(job: JobId, indices: Option<&Indices>, tasks: Tasks) -> Target {
     Target {
         jobs: JobRef::One(job),
         indices: indices.map(|indices| (indices.index(tasks.first), indices.index(tasks.last))),
+        host: None,
     }
 }
 
@@ -78,10 +113,11 @@ fn target(job: JobId, indices: Option<&Indices>, tasks: Tasks) -> Target {
 pub(crate) struct Subject {
     pub(crate) job: Job,
     pub(crate) spec: Spec,
+    standing: Arc<Standing>,
 }
 
 impl Subject {
-    pub(crate) fn read(reader: &Reader, id: JobId) -> Result<Self> {
+    pub(crate) fn read(site: &Site, reader: &Reader, id: JobId) -> Result<Self> {
         let job = reader.find_job(id)?.ok_or_else(|| Refusal::no_such_job(id))?;
         // A damaged job is still shown, with what is left of it.
         let spec = reader.spec(id).or_else(
@@ -89,12 +125,12 @@ impl Subject {
                 if error.is_damaged_record() { Ok(Spec::default()) } else { Err(error) }
             },
         )?;
-        Ok(Self { job, spec })
+        Ok(Self { job, spec, standing: site.standing() })
     }
 
     /// With only what the viewer may see, so that no view can give more away.
     pub(crate) fn read_for(viewer: &Viewer, reader: &Reader, id: JobId) -> Result<Self> {
-        let Self { job, spec } = Self::read(reader, id)?;
+        let Self { job, spec, standing } = Self::read(viewer.site, reader, id)?;
         let Spec { array, limits, warning, scratch, .. } = spec.clone();
         Ok(Self {
             spec: if viewer.may_read(&job) {
@@ -103,11 +139,12 @@ impl Subject {
                 Spec { array, limits, warning, scratch, ..Spec::default() }
             },
             job,
+            standing,
         })
     }
 
-    fn index(&self, position: u32) -> Option<u32> {
-        self.spec.array.as_ref().map(|indices| indices.index(position))
+    fn target(&self, tasks: Tasks) -> Target {
+        self.standing.id(target(self.job.id, self.spec.array.as_ref(), tasks))
     }
 
     /// The position of the one task that `tasks` are, if they are one.
@@ -117,8 +154,7 @@ impl Subject {
 
     /// The file that `-o` or `-e` names for a task.
     pub(crate) fn named_file(&self, position: u32, stream: Stream) -> Option<Bytes> {
-        let path = self.spec.pattern(stream)?.expand(self.job.id, self.index(position), &self.spec.name);
-        Some(self.spec.folder.as_path().join(path.as_path()).into())
+        self.spec.named_file(self.job.id, position, stream)
     }
 
     pub(crate) fn tasks(&self, reader: &Reader, tasks: Tasks, query: TaskQuery) -> Result<Vec<TaskRow>> {
@@ -134,9 +170,10 @@ impl Subject {
             Some(state) if !state.is_final() => Vec::new(),
             _ => reader.standing_endings(self.job.id, tasks, limit, |ending| is_wanted(ending.outcome.state()))?,
         };
-        let unfinished = spans.iter().map(|span| self.unfinished_row(span, tasks));
+        let unfinished: Vec<_> =
+            spans.iter().map(|span| self.unfinished_row(reader, span, tasks)).collect::<Result<_>>()?;
         let mut rows: Vec<_> =
-            unfinished.chain(endings.iter().map(|ending| self.finished_row(ending, tasks))).collect();
+            unfinished.into_iter().chain(endings.iter().map(|ending| self.finished_row(ending, tasks))).collect();
         rows.sort_by_key(|row| row.id.indices);
         rows.truncate(limit);
         for row in rows.iter_mut().filter(|row| self.spec.has_lines && row.count == 1) {
@@ -165,9 +202,10 @@ impl Subject {
     ) -> TaskRow {
         let tasks = covers.overlap(wanted).unwrap_or(covers);
         TaskRow {
-            id: target(self.job.id, self.spec.array.as_ref(), tasks),
+            id: self.target(tasks),
             count: tasks.count(),
             line: None,
+            host: None,
             attempt,
             state,
             reason,
@@ -182,15 +220,29 @@ impl Subject {
         }
     }
 
-    fn unfinished_row(&self, span: &Span, wanted: Tasks) -> TaskRow {
+    fn unfinished_row(&self, reader: &Reader, span: &Span, wanted: Tasks) -> Result<TaskRow> {
         let started_at = if let Place::Running { since, .. } = span.place { Some(since) } else { None };
-        TaskRow { started_at, ..self.blank_row(span.tasks, wanted, span.attempt, self.standing(span)) }
+        let custody = span
+            .place
+            .shepherd()
+            .filter(|lane| !lane.is_local())
+            .map(|lane| reader.custodian(lane))
+            .transpose()?
+            .flatten();
+        let host = custody.map(|(host, _)| host).or(started_at.map(|_| HostId::HERE));
+        let standing = match custody {
+            Some((_, Stage::StagingIn | Stage::StagingOut)) => (State::Staging, None),
+            _ => self.standing(span),
+        };
+        let host = host.and_then(|host| self.standing.name_of(host)).map(Into::into);
+        Ok(TaskRow { started_at, host, ..self.blank_row(span.tasks, wanted, span.attempt, standing) })
     }
 
     fn finished_row(&self, ending: &Ending, wanted: Tasks) -> TaskRow {
         let Ending { outcome, run, .. } = *ending;
         let usage = run.filter(|run| run.start_failure.is_none());
         TaskRow {
+            host: self.standing.name_of(ending.host).filter(|_| ending.from == EndedFrom::Shepherd).map(Into::into),
             exit_code: outcome.exit_code(),
             signal: outcome.signal(),
             started_at: ending.started_at,

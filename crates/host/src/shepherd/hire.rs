@@ -29,7 +29,7 @@ pub struct Hired {
     pub mark: Mark,
 }
 
-pub fn hire(home: &Home, id: ShepherdId, host: &str, open_files: Option<u64>) -> io::Result<Hired> {
+pub fn hire(home: &Home, id: ShepherdId, open_files: Option<u64>) -> io::Result<Hired> {
     let mark = Mark::new()?;
     let journal = journal::create(home, id, mark)?;
     let listener = socket::listen(&home.shepherd_socket(id))?;
@@ -40,7 +40,6 @@ pub fn hire(home: &Home, id: ShepherdId, host: &str, open_files: Option<u64>) ->
         .arg0("qyard")
         .arg(ARGUMENT)
         .arg(home.root())
-        .arg(host)
         .args([id.0.unsigned_abs(), mark.0, open_files.unwrap_or(u64::MAX)].map(|number| number.to_string()))
         .stdin(OwnedFd::from(listener))
         .stdout(journal)
@@ -51,7 +50,7 @@ pub fn hire(home: &Home, id: ShepherdId, host: &str, open_files: Option<u64>) ->
 /// The whole life of a shepherd, given the arguments after [`ARGUMENT`].
 pub fn main(arguments: &[OsString]) -> io::Result<()> {
     let misuse = || io::Error::other("only the daemon starts a shepherd");
-    let [root, host, numbers @ ..] = arguments else { return Err(misuse()) };
+    let [root, numbers @ ..] = arguments else { return Err(misuse()) };
     let numbers: Option<Vec<u64>> = numbers.iter().map(|number| number.to_str()?.parse().ok()).collect();
     let Some(&[id, mark, open_files]) = numbers.as_deref() else { return Err(misuse()) };
     let (id, home) = (ShepherdId(id as i64), Home::at(Path::new(root))?);
@@ -76,7 +75,7 @@ pub fn main(arguments: &[OsString]) -> io::Result<()> {
     let mut shepherd = Shepherd {
         id,
         mark: Mark(mark),
-        host: host.to_string_lossy().into_owned(),
+
         journal: journal::Writer::new(journal.into()),
         link: Link::new(listener.into())?,
         spool: Spool::new(home.clone(), id),

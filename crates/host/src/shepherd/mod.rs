@@ -39,7 +39,7 @@ use spool::Spool;
 struct Shepherd {
     id: ShepherdId,
     home: Home,
-    host: String,
+
     mark: Mark,
     journal: journal::Writer,
     link: Link,
@@ -123,7 +123,7 @@ impl Shepherd {
         for order in self.link.receive() {
             match order {
                 Order::Grant(grant) => {
-                    self.granted.push_back(Batch::new(*grant, &self.home, self.id, &self.host));
+                    self.granted.push_back(Batch::new(*grant, &self.home, self.id));
                     self.start_next()?;
                 }
                 Order::Recall => {

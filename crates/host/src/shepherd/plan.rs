@@ -24,7 +24,7 @@ pub(super) struct Batch {
     grant: Grant,
     program: Rc<Program>,
     script_path: PathBuf,
-    host: String,
+
     taken: u32,
 }
 
@@ -41,15 +41,9 @@ pub(super) struct Course {
 }
 
 impl Batch {
-    pub(super) fn new(grant: Grant, home: &Home, shepherd: ShepherdId, host: &str) -> Self {
+    pub(super) fn new(grant: Grant, home: &Home, shepherd: ShepherdId) -> Self {
         let script_path = home.script(shepherd);
-        Self {
-            program: Rc::new(program::of_job(&grant, &script_path, host)),
-            grant,
-            script_path,
-            host: host.into(),
-            taken: 0,
-        }
+        Self { program: Rc::new(program::of_job(&grant, &script_path)), grant, script_path, taken: 0 }
     }
 
     pub(super) fn remaining(&self) -> u32 {
@@ -85,16 +79,16 @@ impl Batch {
         let task_id = index.map(|index| variable("QYARD_TASK_ID", index.to_string()));
         let line = launch.lines.get(self.taken as usize).map(|line| variable("QYARD_LINE", &**line));
         let hook = |path: &Option<Bytes>| {
-            let plan = Plan::plain(program::of_hook(path.as_ref()?, &self.grant, &self.host), not_for_child.clone());
+            let plan = Plan::plain(program::of_hook(path.as_ref()?, &self.grant), not_for_child.clone());
             Some(Plan { more_environment: task_id.iter().cloned().collect(), ..plan })
         };
         let (prologue, epilogue) = (hook(&terms.hooks.prologue), hook(&terms.hooks.epilogue));
 
-        let stdout = self.sink(id, index, Stream::Stdout, spool)?;
-        let stderr = match (&stdout, self.sink(id, index, Stream::Stderr, spool)?) {
-            (Sink::File { path, .. }, Sink::File { path: same, .. }) if *path == same => Sink::SameAsStdout,
-            (_, sink) => sink,
-        };
+        let stdout = self.sink(id, Stream::Stdout, spool)?;
+        let is_one_file = Stream::BOTH.map(|stream| launch.spec.named_file(id.job, id.position, stream));
+        let is_one_file = is_one_file[0].is_some() && is_one_file[0] == is_one_file[1];
+        let stderr = if is_one_file { Sink::SameAsStdout } else { self.sink(id, Stream::Stderr, spool)? };
+
         let folder = launch.spec.scratch.then(|| Scratch::new(terms.scratch_root.as_path(), mark, id)).transpose()?;
         let scratch = folder.as_ref().map(|folder| c_string(folder.0.as_os_str().as_bytes()));
         let scratch_variables =
@@ -115,20 +109,23 @@ impl Batch {
         })
     }
 
-    fn sink(&self, id: AttemptId, index: Option<u32>, stream: Stream, spool: &mut Spool) -> io::Result<Sink> {
+    fn sink(&self, id: AttemptId, stream: Stream, spool: &mut Spool) -> io::Result<Sink> {
         let spec = &self.grant.launch.spec;
-        let pattern = match (spec.pattern(stream), &spec.input) {
+        let named = spec.pattern(stream).filter(|_| !spec.visit().is_some_and(|visit| visit.spools(stream)));
+        let pattern = match (named, &spec.input) {
             (Some(pattern), _) => pattern,
             (None, Some(Input::Terminal(_))) => return Ok(Sink::Inherited),
             (None, _) => return spool.lend(stream, self.owner()).map(Sink::Descriptor),
         };
-        let path = pattern.expand(id.job, index, &spec.name);
+        let path = spec.expand(pattern, id.job, id.position);
         let parents = path.as_path().ancestors().skip(1).filter(|folder| folder.file_name().is_some());
         let mut folders: Vec<_> = parents.map(|folder| c_string(folder.as_os_str().as_bytes())).collect();
         folders.reverse();
         // Neither a later attempt nor another task may wipe out what an earlier one wrote.
         let emptying = match id.attempt {
-            _ if index.is_some() && !pattern.is_per_task() => Emptying::Once(spool.witness(id.job, stream)?),
+            // Tasks of it may be writing on other hosts, so its home has had the file emptied.
+            _ if spec.has_common_file(stream) && spec.visit().is_some() => Emptying::Never,
+            _ if spec.has_common_file(stream) => Emptying::Once(spool.witness(id.job, stream)?),
             1 => Emptying::Always,
             _ => Emptying::Never,
         };

@@ -26,15 +26,15 @@ fn listed<T: ToString>(items: impl Iterator<Item = T>) -> String {
     items.map(|item| item.to_string()).collect::<Vec<_>>().join(",")
 }
 
-fn own_variables(grant: &Grant, host: &str) -> Vec<CString> {
+fn own_variables(grant: &Grant) -> Vec<CString> {
     let (demand, gpus) = (&grant.allocation.demand, &grant.allocation.gpus);
     let mut variables = vec![
-        variable("QYARD_JOB_ID", grant.first.job.to_string()),
+        variable("QYARD_JOB_ID", grant.launch.spec.known_as(grant.first.job).to_string()),
         variable("QYARD_JOB_NAME", &*grant.launch.spec.name),
         variable("QYARD_ATTEMPT", grant.first.attempt.to_string()),
         variable("QYARD_CPUS", demand.cpus.to_string()),
         variable("QYARD_QUEUE", &grant.terms.queue),
-        variable("QYARD_HOST", host),
+        variable("QYARD_HOST", &grant.terms.host),
     ];
     variables.extend(grant.terms.memory_limit.map(|bytes| variable("QYARD_MEMORY", bytes.to_string())));
     variables.extend((!gpus.is_empty()).then(|| variable("QYARD_GPUS", listed(gpus.iter().map(|gpu| &gpu.uuid)))));
@@ -69,9 +69,9 @@ fn arguments(grant: &Grant, script: &Path) -> Vec<CString> {
     words.into_iter().map(c_string).collect()
 }
 
-pub(super) fn of_job(grant: &Grant, script: &Path, host: &str) -> Program {
+pub(super) fn of_job(grant: &Grant, script: &Path) -> Program {
     let (launch, spec, terms) = (&grant.launch, &grant.launch.spec, &grant.terms);
-    let mut environment = own_variables(grant, host);
+    let mut environment = own_variables(grant);
     environment.extend(launch.script.as_ref().map(|_| variable("QYARD_SCRIPT", script.as_os_str().as_bytes())));
     let mut replaced = Vec::from_iter(spec.scratch.then_some("TMPDIR="));
     if let Some(indices) = &terms.visible_gpus {
@@ -112,8 +112,8 @@ pub(super) fn of_job(grant: &Grant, script: &Path, host: &str) -> Program {
 }
 
 /// A hook runs as the daemon does, so it gets nothing of the job's environment.
-pub(super) fn of_hook(path: &Bytes, grant: &Grant, host: &str) -> Program {
-    let (mut environment, terms) = (own_variables(grant, host), &grant.terms);
+pub(super) fn of_hook(path: &Bytes, grant: &Grant) -> Program {
+    let (mut environment, terms) = (own_variables(grant), &grant.terms);
     let group = terms.account.as_ref().map_or(terms.group, |account| account.group_for(terms.group));
     environment.extend([
         variable("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),

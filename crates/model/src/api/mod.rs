@@ -2,10 +2,12 @@
 //!
 //! Requests refuse unknown fields, so that an older daemon never drops a newer option in silence.
 
+mod hosts;
 mod requests;
 mod site;
 mod views;
 
+pub use hosts::*;
 pub use requests::*;
 pub use site::*;
 pub use views::*;

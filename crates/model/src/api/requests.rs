@@ -9,8 +9,8 @@ use crate::ledger::Payload;
 use crate::measure::gpu_thousandths;
 use crate::spec::check_word;
 use crate::{
-    Bytes, Condition, Demand, Environment, Indices, Input, Limits, MailEvent, Measure, Notify, OutputPattern, Refusal,
-    Settings, Spec, State, Stream, Target, Time, Warning, check_label, limits, printable,
+    Bytes, Condition, Demand, Environment, Indices, Input, Landmark, Limits, MailEvent, Measure, Notify, OutputPattern,
+    Refusal, Settings, Spec, State, Stream, Target, Time, Warning, check_label, limits, printable,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -75,6 +75,14 @@ pub struct JobOptions {
     /// A shell line to run when the job has ended. Empty for none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_end: Option<Bytes>,
+    /// These are added to the job's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stage_in: Vec<OutputPattern>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stage_out: Vec<OutputPattern>,
+    /// Without them, no other host is taken to share the job's files.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub landmarks: Vec<Landmark>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,6 +150,13 @@ impl JobOptions {
         spec.scratch |= self.scratch;
         spec.mail_to = self.mail_to.clone().or(spec.mail_to.take());
         spec.on_end = self.on_end.clone().or(spec.on_end.take()).filter(|line| !line.is_empty());
+        if self.stages() || !self.landmarks.is_empty() {
+            let travel = spec.travel.get_or_insert_default();
+            travel.stage_in.extend(self.stage_in.iter().cloned());
+            travel.stage_out.extend(self.stage_out.iter().cloned());
+            travel.landmarks.retain(|old| self.landmarks.iter().all(|new| new.path != old.path));
+            travel.landmarks.extend(self.landmarks.iter().cloned());
+        }
         spec.check()
     }
 
@@ -186,7 +201,15 @@ impl JobOptions {
 
     /// Whether these options change where output is looked for.
     pub fn moves_files(&self) -> bool {
-        self.folder.is_some() || self.output.is_some() || self.error.is_some()
+        self.folder.is_some()
+            || self.output.is_some()
+            || self.error.is_some()
+            || self.stages()
+            || !self.landmarks.is_empty()
+    }
+
+    pub fn stages(&self) -> bool {
+        !(self.stage_in.is_empty() && self.stage_out.is_empty())
     }
 
     /// Whether these options could make the job, with its owner's rights, do something else.

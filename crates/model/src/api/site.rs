@@ -29,6 +29,9 @@ pub struct QueueRow {
     pub aliases: Vec<String>,
     pub is_default: bool,
     pub is_pipe: bool,
+    /// The head, for one of its queues that is listed on another host.
+    #[serde(default)]
+    pub host: Option<String>,
     pub open: bool,
     pub paused: bool,
     pub priority: i32,

@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr};
 
 use crate::{
-    Bytes, Capacity, Cgroups, Condition, Gpu, Indices, JobId, Limits, MailEvent, Reason, Refusal, Role, State, Tally,
-    Target, Time, Warning,
+    Bytes, Capacity, Cgroups, Condition, Gpu, HostName, Indices, JobId, Limits, MailEvent, Reason, Refusal, Role,
+    State, Tally, Target, Time, Warning,
 };
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Submitted {
-    pub id: JobId,
+    pub id: Target,
 }
 
 /// One row of a list. It borrows its text, as lists can have a million rows.
@@ -69,6 +69,10 @@ pub struct JobDetail<'a> {
     pub group: Option<String>,
     pub mail_to: Option<String>,
     pub on_end: Option<Bytes>,
+    #[serde(default)]
+    pub stage_in: Vec<Bytes>,
+    #[serde(default)]
+    pub stage_out: Vec<Bytes>,
     /// It is another user's, so what it runs and where is left out.
     #[serde(default)]
     pub private: bool,
@@ -121,6 +125,8 @@ pub enum EventKind {
     Ended,
     MailFailed,
     OnEndFailed,
+    StageInFailed,
+    NotDelivered,
 }
 
 /// One task, or neighbouring tasks that stand alike.
@@ -130,6 +136,8 @@ pub struct TaskRow {
     pub count: u32,
     /// Of a single task of an `--each-line` job.
     pub line: Option<Bytes>,
+    #[serde(default)]
+    pub host: Option<String>,
     pub attempt: u32,
     pub state: State,
     pub reason: Option<Reason>,
@@ -157,6 +165,9 @@ pub struct ControlResult {
     /// Dependents that a retry brought back.
     pub revived: Vec<JobId>,
     pub refused: Vec<Refusal>,
+    /// What follows the numbers in those ids.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<HostName>,
 }
 
 /// One line of the answer to a wait. Counts are of tasks; a plain job is one.
@@ -169,7 +180,7 @@ pub struct Progress {
     pub cancelled: u64,
     pub held: u64,
     /// Once done, the first few jobs that did not succeed.
-    pub unsuccessful: Vec<JobId>,
+    pub unsuccessful: Vec<Target>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -207,6 +218,8 @@ pub struct Status {
     pub keep_seconds: u64,
     /// Why the daemon takes or starts no jobs just now.
     pub trouble: Option<String>,
+    #[serde(default)]
+    pub cluster: Option<super::Membership>,
 }
 
 /// What is not booked, beside CPUs.
@@ -219,7 +232,7 @@ pub struct Free {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Why {
-    pub id: JobId,
+    pub id: Target,
     pub state: State,
     /// `None` if it waits for nothing.
     pub blocker: Option<Blocker>,

@@ -35,11 +35,24 @@ const QUEUE: &[Key] = keys! {
     "prologue" => "a program to run before each task",
     "epilogue" => "a program to run after it",
     "hook-time" => "how long those two may take; 5m by default",
-    "destinations" => "makes it a pipe, which passes each job to the first of these queues that admits it",
+    "hosts" => "makes it a cluster queue, whose jobs wait until one of these hosts has room; all for any",
+    "host-queue" => "the queue of each host in which they then run; batch by default",
+    "destinations" => "makes it a pipe, which passes each job to one of these: QUEUE or QUEUE@HOST",
+    "method" => "how the pipe picks: in-order (the default), round-robin, least-load or demand",
+    "transparent" => "true: the pipe only sorts jobs into this host's queues, and never keeps one",
     "check" => "true: the pipe refuses at entry what no destination would take",
     "stay-wait" => "true: the pipe keeps a job until its start time",
     "retry-every" => "how often the pipe tries again; 1m by default",
     "lifetime" => "when the pipe gives a job up; 7d by default",
+    "transfers" => "how many jobs the pipe offers to hosts at once; 16 by default",
+    "most-queued" => "least-load skips a host on which this many jobs wait; 2 by default",
+    "full-wait" => "how long least-load pauses when all hosts are full; 1s by default",
+    "load-age" => "how long least-load goes by the same loads; 1s by default",
+    "reserved-transfers" => "of the transfers, those kept for jobs that a host has demanded; 0 by default",
+    "destination-wait" => "how long a job waits to be demanded before it is offered again; 1h by default",
+    "keep-limit" => "how many jobs that cannot start yet it takes by demand delivery; 0 by default",
+    "deliver-wait" => "how long it keeps room for a job that it has demanded; 30s by default",
+    "deliver-to" => "makes it a network queue, which takes output to these hosts; see the manual",
 };
 
 const COMPLEX: &[Key] = keys! {
@@ -58,6 +71,13 @@ const SITE: &[Key] = keys! {
     "host.resource.NAME" => "how many there are of something countable",
     "host.classes" => "the classes that this host belongs to",
     "host.scratch" => "where scratch folders are made; /var/tmp by default",
+    "host.listen" => "ADDRESS:PORT on which it listens for other hosts, once it is in a cluster",
+    "cluster.resource.NAME" => "how many there are of something that jobs on all hosts share, such as licences",
+    "cluster.certificate-life" => "how long the certificates that the head issues are valid; 365d by default",
+    "machine-group" => "hosts whose loads the first of them collects, for demand delivery",
+    "map.mode" => "how users of other hosts become local ones: name (the default), id or table",
+    "map.users" => "NAME@HOST:LOCAL entries, which come before the mode; * for any host",
+    "map.groups" => "the same for groups",
     "mail.sendmail" => "the program that sends mail; /usr/sbin/sendmail by default",
     "mail.smtp" => "a server to use instead: smtp://HOST[:PORT], with ?tls=required for STARTTLS, or smtps://HOST",
     "mail.user" => "the name to log in there with",
@@ -97,6 +117,7 @@ impl Key {
 pub fn is_list(key: &str) -> bool {
     ["aliases", "allow", "deny", "destinations", "queues", "managers", "operators", "host.classes", "host.gpus"]
         .contains(&key)
+        || ["hosts", "deliver-to", "machine-group", "map.users", "map.groups"].contains(&key)
 }
 
 pub fn items(list: &str) -> impl Iterator<Item = &str> {
@@ -109,6 +130,7 @@ pub fn role_to_set(key: &str) -> Role {
         "open" | "paused" => Role::Operator,
         "prologue" | "epilogue" | "shell" | "host.scratch" => Role::Owner,
         "mail.sendmail" | "mail.smtp" | "mail.user" | "mail.password-file" => Role::Owner,
+        "host.listen" | "cluster.certificate-life" | "map.mode" | "map.users" | "map.groups" => Role::Owner,
         _ => Role::Manager,
     }
 }

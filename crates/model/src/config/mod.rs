@@ -3,8 +3,10 @@
 
 mod document;
 mod keys;
+mod mapping;
 mod queue;
 mod read;
+mod routes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -12,8 +14,10 @@ use std::time::Duration;
 
 pub use document::{Difference, Document, Edit, Problem, Section, Table};
 pub use keys::{Key, is_list, items, role_to_set};
-pub use queue::{Hooks, Pipe, Queue, Shell};
+pub use mapping::{MapMode, MapTable, Mapping, is_system_id};
+pub use queue::{Hooks, Kind, Pipe, Queue, Shell};
 pub use read::parse_gpu_list;
+pub use routes::{Destination, Forwarding, Intake, Method, Network, Spread};
 
 use crate::{Account, Bytes, Measure, People, QueueId, Refusal, Role, printable};
 
@@ -30,6 +34,7 @@ pub struct Config {
     pub operators: People,
     pub host: Host,
     pub mail: Mail,
+    pub cluster: Cluster,
     /// How long finished jobs are kept.
     pub keep: Duration,
     /// Bytes of output, scripts and environments that the daemon keeps for one user.
@@ -72,6 +77,18 @@ pub struct Host {
     pub resources: BTreeMap<String, u32>,
     pub classes: BTreeSet<String>,
     pub scratch: Bytes,
+    /// Where it listens for other hosts, once it is in a cluster.
+    pub listen: Option<std::net::SocketAddr>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Cluster {
+    /// What jobs in cluster queues can book on any host.
+    pub resources: BTreeMap<String, u32>,
+    pub certificate_life: Duration,
+    /// In lower case. The first is the scheduler host.
+    pub machine_group: Vec<String>,
+    pub mapping: Mapping,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -91,6 +108,8 @@ pub struct Mail {
 pub struct Cap {
     /// The host, a queue or a complex.
     pub over: Section,
+    /// It is a resource of the whole cluster.
+    pub is_of_cluster: bool,
     pub per: Per,
     pub measure: Measure,
     pub most: u64,
@@ -114,7 +133,10 @@ impl fmt::Display for Cap {
             Per::Group => "for each group",
             Per::Total => "in all",
         };
-        write!(f, "{} allows {} {whose}", self.over, self.measure.describe(self.most))
+        match self.is_of_cluster {
+            true => write!(f, "the cluster has {}", self.measure.describe(self.most)),
+            false => write!(f, "{} allows {} {whose}", self.over, self.measure.describe(self.most)),
+        }
     }
 }
 
@@ -134,6 +156,14 @@ impl Config {
                 None => format!("there is no default queue, so name one with --queue; {known}"),
             })
         })
+    }
+
+    /// The network queue with the highest priority that leads to the host, if there is one.
+    pub fn network_queue(&self, host: &str) -> Option<(&Queue, &Network)> {
+        let all = self.queues.values().filter_map(|queue| Some((queue, queue.network.as_ref()?)));
+        let host = host.to_ascii_lowercase();
+        all.filter(|(_, network)| network.to.as_ref().is_none_or(|to| to.contains(&host)))
+            .max_by_key(|(queue, network)| (queue.priority, network.to.is_some()))
     }
 
     /// For a user who is over `keep_per_user`.

@@ -1,9 +1,11 @@
 //! A queue, and what it makes of a job.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Forwarding, Intake, Network, Spread};
 use crate::{Account, Amounts, Bytes, Demand, Extras, Limits, Measure, People, QueueId, Refusal, Settings, UserId};
 
 #[derive(Clone, Debug, Default)]
@@ -24,6 +26,21 @@ pub struct Queue {
     pub shell: Shell,
     pub hooks: Hooks,
     pub pipe: Option<Pipe>,
+    pub spread: Option<Spread>,
+    pub network: Option<Network>,
+    pub intake: Intake,
+    /// Its jobs may run on other hosts, so this one's size and limits do not bind them.
+    pub leads_away: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Batch,
+    Cluster,
+    /// It moves jobs into other queues of this host.
+    Pipe,
+    Forwarding,
+    Network,
 }
 
 /// What reads a shell line, or a script that names no interpreter.
@@ -52,7 +69,9 @@ impl Default for Hooks {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pipe {
+    /// Those on this host.
     pub destinations: Vec<QueueId>,
+    pub forwarding: Option<Arc<Forwarding>>,
     pub checks_at_entry: bool,
     pub keeps_until_start_time: bool,
     pub retry_every: Duration,
@@ -63,6 +82,7 @@ impl Default for Pipe {
     fn default() -> Self {
         Self {
             destinations: Vec::new(),
+            forwarding: None,
             checks_at_entry: false,
             keeps_until_start_time: false,
             retry_every: Duration::from_secs(60),
@@ -72,6 +92,20 @@ impl Default for Pipe {
 }
 
 impl Queue {
+    pub fn kind(&self) -> Kind {
+        match &self.pipe {
+            Some(Pipe { forwarding: Some(_), .. }) => Kind::Forwarding,
+            Some(_) => Kind::Pipe,
+            None if self.spread.is_some() => Kind::Cluster,
+            None if self.network.is_some() => Kind::Network,
+            None => Kind::Batch,
+        }
+    }
+
+    pub fn forwarding(&self) -> Option<&Arc<Forwarding>> {
+        self.pipe.as_ref()?.forwarding.as_ref()
+    }
+
     pub fn check_access(&self, account: &Account) -> Result<(), Refusal> {
         let is_listed = self.allow.as_ref().is_none_or(|allow| allow.include(account)) && !self.deny.include(account);
         if is_listed || account.user == UserId::ROOT {

@@ -1,16 +1,22 @@
 //! From a document to a configuration, with every problem that it has.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::keys::items;
-use super::{Cap, Config, Document, Key, Per, Pipe, Problem, Queue, QueueNames, Section, Shell, Table};
+use super::routes::{count, host_list, hosts_or_all};
+use super::{
+    Cap, Config, Destination, Document, Forwarding, Key, Kind, MapTable, Method, Per, Pipe, Problem, Queue, QueueNames,
+    Section, Shell, Spread, Table,
+};
 use crate::units::{parse_duration, parse_size};
 use crate::{
     Bytes, DEFAULT_QUEUE, Measure, People, QueueId, Refusal, WHOLE_GPU, check_address, check_label, limits, printable,
 };
 
 const DEFAULT_KEEP: Duration = Duration::from_secs(30 * 24 * 3600);
+const DEFAULT_CERTIFICATE_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Unlike `/tmp`, it is on disk on most systems.
 const DEFAULT_SCRATCH: &str = "/var/tmp";
 /// So that one user of a shared daemon fills neither its memory nor its disk.
@@ -35,6 +41,7 @@ impl Config {
         document.queues.iter().for_each(|(name, table)| reader.queue(name, table));
         document.complexes.iter().for_each(|(name, table)| reader.complex(name, table));
         let defaults = SHARED_DEFAULTS.iter().filter(|_| is_shared).map(|(key, text)| ((*key).into(), (*text).into()));
+        reader.find_ways_out();
         reader.site(&defaults.chain(document.site.clone()).collect());
         reader.find_loops();
 
@@ -69,7 +76,13 @@ impl Reader {
                     Err(Refusal::invalid("the value is too long, or has a control character"))
                 }
                 Some((per, measure)) => optional(text, |text| measure.parse(text)).map(|most| {
-                    self.config.caps.extend(most.map(|most| Cap { over: section.clone(), per, measure, most }));
+                    self.config.caps.extend(most.map(|most| Cap {
+                        over: section.clone(),
+                        is_of_cluster: false,
+                        per,
+                        measure,
+                        most,
+                    }));
                 }),
                 None => other(&mut self.config, key, text).and_then(|is_known| {
                     let is_of_queue = || Key::nearest(&Section::Queue(String::new()), key).as_ref() == Some(key);
@@ -107,9 +120,14 @@ impl Reader {
 
     fn queue(&mut self, name: &str, table: &Table) {
         let section = Section::Queue(name.into());
-        let pipe = table.contains_key("destinations").then(Pipe::default);
-        let mut queue = Queue { name: name.into(), pipe, ..Queue::default() };
+        let mut queue = Queue::of_kind(name, table);
         queue.caps = self.table(&section, table, |config, key, text| queue.set(config, key, text));
+        if queue.forwarding().is_some_and(|forwarding| forwarding.reserved_transfers >= forwarding.transfers) {
+            self.problems.push(Problem::new(&section, Some("reserved-transfers"), "it must be less than transfers"));
+        }
+        if queue.network.is_some() && !queue.caps.is_empty() {
+            self.problems.push(Problem::new(&section, None, "a network queue's run limit is its transfers"));
+        }
         for cap in queue.caps.iter().filter(|_| queue.pipe.is_some()) {
             let Cap { per, measure, .. } = &self.config.caps[*cap as usize];
             if *measure != Measure::Jobs {
@@ -134,6 +152,11 @@ impl Reader {
             }
             Ok(key == "queues")
         });
+        let is_away = |id: &QueueId| matches!(self.config.queues[id].kind(), Kind::Cluster | Kind::Forwarding);
+        if members.iter().any(is_away) && !members.iter().all(is_away) {
+            let message = "a job from a queue that reaches hosts would count again where it runs, so keep those apart";
+            self.problems.push(Problem::new(&Section::Complex(name.into()), Some("queues"), message));
+        }
         for member in members {
             self.config.queues.entry(member).and_modify(|queue| queue.caps.extend(&caps));
         }
@@ -143,8 +166,9 @@ impl Reader {
         self.config.default_queue = self.config.by_name.get(DEFAULT_QUEUE).copied();
         self.config.keep = DEFAULT_KEEP;
         self.config.host.scratch = DEFAULT_SCRATCH.into();
+        self.config.cluster.certificate_life = DEFAULT_CERTIFICATE_LIFE;
         let caps = self.table(&Section::Site, table, Config::set);
-        self.config.queues.values_mut().for_each(|queue| queue.caps.extend(&caps));
+        self.share_out(&caps);
         let mail = &self.config.mail;
         let unused = match (&mail.smtp, &mail.user, &mail.password_file) {
             (Some(_), ..) if mail.sendmail.is_some() => {
@@ -155,6 +179,38 @@ impl Reader {
             _ => None,
         };
         self.problems.extend(unused.map(|(key, message)| Problem::new(&Section::Site, Some(key), message)));
+    }
+
+    /// The host's limits on what runs bind the tasks that run here, wherever they come from.
+    fn share_out(&mut self, of_host: &[u32]) {
+        let Config { caps, queues, cluster, .. } = &mut self.config;
+        let first_resource = caps.len() as u32;
+        caps.extend(cluster.resources.iter().map(|(name, count)| Cap {
+            over: Section::Site,
+            is_of_cluster: true,
+            per: Per::Total,
+            measure: Measure::Resource(name.clone()),
+            most: (*count).into(),
+        }));
+        for queue in queues.values_mut() {
+            let binds = |cap: &&u32| !queue.leads_away || caps[**cap as usize].measure == Measure::Jobs;
+            let own: Vec<u32> = of_host.iter().filter(binds).copied().collect();
+            queue
+                .caps
+                .extend(own.into_iter().chain((first_resource..caps.len() as u32).filter(|_| queue.spread.is_some())));
+        }
+    }
+
+    fn find_ways_out(&mut self) {
+        let queues = &mut self.config.queues;
+        for _ in 0..=limits::PIPE_DEPTH {
+            let leads_away = |queue: &Queue| {
+                let mut next = queue.pipe.iter().flat_map(|pipe| &pipe.destinations);
+                matches!(queue.kind(), Kind::Cluster | Kind::Forwarding) || next.any(|next| queues[next].leads_away)
+            };
+            let found: Vec<_> = queues.values().map(leads_away).collect();
+            queues.values_mut().zip(found).for_each(|(queue, leads_away)| queue.leads_away = leads_away);
+        }
     }
 
     /// Peels off, round by round, the pipes that lead only to what is gone. Those left go on too far.
@@ -188,6 +244,20 @@ impl Config {
             "host.gpus" => self.host.gpus = Some(parse_gpu_list(text)?),
             "host.classes" => self.host.classes = items(text).map(check_label).collect::<Result<_>>()?,
             "host.scratch" => self.host.scratch = path(text)?,
+            "host.listen" => {
+                let misspelled = |_| Refusal::invalid("it looks like 0.0.0.0:7620 or [::]:7620");
+                self.host.listen = Some(text.parse().map_err(misspelled)?);
+            }
+            "cluster.certificate-life" => {
+                let life = Some(parse_duration(text)?).filter(|life| life.as_secs() >= 3);
+                self.cluster.certificate_life = life.ok_or_else(|| Refusal::invalid("it is at least 3s"))?;
+            }
+            "machine-group" => self.cluster.machine_group = host_list(text)?,
+            "map.mode" => {
+                self.cluster.mapping.mode = text.parse().map_err(|_| Refusal::invalid("it is name, id or table"))?
+            }
+            "map.users" => self.cluster.mapping.users = MapTable::parse(text)?,
+            "map.groups" => self.cluster.mapping.groups = MapTable::parse(text)?,
             "mail.from" => self.mail.from = Some(check_address(text)?),
             "mail.domain" => self.mail.domain = check_address(&format!("name@{text}")).map(|_| Some(text.into()))?,
             "mail.sendmail" => self.mail.sendmail = Some(path(text)?),
@@ -198,8 +268,12 @@ impl Config {
             "mail.user" => self.mail.user = Some(text.into()),
             "mail.password-file" => self.mail.password_file = Some(path(text)?),
             _ => {
-                let Some(name) = key.strip_prefix("host.resource.") else { return Ok(false) };
-                self.host.resources.insert(check_label(name)?, Measure::Resource(name.into()).parse(text)? as u32);
+                let (resources, name) = match key.split_once(".resource.") {
+                    Some(("host", name)) => (&mut self.host.resources, name),
+                    Some(("cluster", name)) => (&mut self.cluster.resources, name),
+                    _ => return Ok(false),
+                };
+                resources.insert(check_label(name)?, Measure::Resource(name.into()).parse(text)? as u32);
             }
         }
         Ok(true)
@@ -207,7 +281,25 @@ impl Config {
 }
 
 impl Queue {
+    /// The kind comes first, as it decides which other keys make sense.
+    fn of_kind(name: &str, table: &Table) -> Self {
+        let mut queue = Self { name: name.into(), ..Self::default() };
+        if let Some(destinations) = table.get("destinations") {
+            let method = table.get("method").and_then(|text| Method::parse(text).ok()).unwrap_or_default();
+            let forwards = destinations.contains('@') || method != Method::InOrder;
+            queue.pipe = Some(Pipe { forwarding: forwards.then(|| Forwarding::new(method).into()), ..Pipe::default() });
+        } else if table.contains_key("hosts") {
+            queue.spread = Some(Spread::default());
+        } else if table.contains_key("deliver-to") {
+            queue.network = Some(Default::default());
+        }
+        queue
+    }
+
     fn set(&mut self, config: &Config, key: &str, text: &str) -> Result<bool> {
+        if let Some(network) = self.network.as_mut().filter(|_| !["description", "paused", "priority"].contains(&key)) {
+            return network.set(key, text).map(|()| true);
+        }
         match key {
             // The first is only shown, and the second has been read.
             "description" | "aliases" => {}
@@ -220,16 +312,37 @@ impl Queue {
             "pin" => self.runner()?.pin = flag(text)?,
             "nice" => {
                 let nice = text.parse().ok().filter(|nice| (-20..=19).contains(nice));
-                self.runner()?.nice = Some(nice.ok_or_else(|| Refusal::invalid("a nice value lies from -20 to 19"))?);
+                self.launcher()?.nice = Some(nice.ok_or_else(|| Refusal::invalid("a nice value lies from -20 to 19"))?);
             }
-            "shell" => self.runner()?.shell = shell(text)?,
-            "prologue" => self.runner()?.hooks.prologue = Some(path(text)?),
-            "epilogue" => self.runner()?.hooks.epilogue = Some(path(text)?),
-            "hook-time" => self.runner()?.hooks.time_limit = period(text)?,
+            "shell" => self.launcher()?.shell = shell(text)?,
+            "prologue" => self.launcher()?.hooks.prologue = Some(path(text)?),
+            "epilogue" => self.launcher()?.hooks.epilogue = Some(path(text)?),
+            "hook-time" => self.launcher()?.hooks.time_limit = period(text)?,
             "destinations" if text.is_empty() => return Err(Refusal::invalid("a pipe needs at least one")),
-            "destinations" => self.piping()?.destinations = queues(config, text)?,
-            "check" => self.piping()?.checks_at_entry = flag(text)?,
+            "destinations" => {
+                let local: Vec<_> = items(text).filter(|item| !item.contains('@')).collect();
+                self.piping()?.destinations = queues(config, &local.join(","))?;
+                if let Ok(forwarding) = self.forwarding_mut() {
+                    forwarding.destinations = items(text).map(Destination::parse).collect::<Result<_>>()?;
+                }
+            }
+            "method" => drop((self.piping()?, Method::parse(text)?)),
+            "transfers" | "reserved-transfers" | "most-queued" | "full-wait" | "load-age" | "destination-wait" => {
+                self.forwarding_mut()?.set(key, text)?;
+            }
+            "check" | "transparent" if flag(text)? && self.forwarding().is_some() => {
+                return Err(Refusal::invalid("it is for a pipe that tries this host's queues in order"));
+            }
+            "check" | "transparent" => self.piping()?.checks_at_entry |= flag(text)?,
+            "stay-wait" if !flag(text)? && self.forwarding().is_some() => {
+                return Err(Refusal::invalid("a job never leaves its home before it may start"));
+            }
             "stay-wait" => self.piping()?.keeps_until_start_time = flag(text)?,
+            "hosts" => self.spreading()?.hosts = hosts_or_all(text)?,
+            "host-queue" => self.spreading()?.host_queue = check_label(text)?,
+            "deliver-to" => return Err(Refusal::invalid("a network queue has neither destinations nor hosts")),
+            "keep-limit" => self.launcher()?.intake.keep_limit = count(text, 0)?,
+            "deliver-wait" => self.launcher()?.intake.deliver_wait = period(text)?,
             "retry-every" => self.piping()?.retry_every = period(text)?,
             "lifetime" => self.piping()?.lifetime = parse_duration(text)?,
             _ => {
@@ -249,6 +362,25 @@ impl Queue {
 
     fn runner(&mut self) -> Result<&mut Self> {
         if self.pipe.is_none() { Ok(self) } else { Err(Refusal::invalid(RUNS_NOTHING)) }
+    }
+
+    /// For what only the host that starts a job can decide.
+    fn launcher(&mut self) -> Result<&mut Self> {
+        match self.spread {
+            Some(_) => Err(Refusal::invalid("a cluster queue's jobs run in each host's own queue, so set it there")),
+            None => self.runner(),
+        }
+    }
+
+    fn spreading(&mut self) -> Result<&mut Spread> {
+        self.spread
+            .as_mut()
+            .ok_or_else(|| Refusal::invalid("it is for a cluster queue: one with hosts and no destinations"))
+    }
+
+    fn forwarding_mut(&mut self) -> Result<&mut Forwarding> {
+        let forwarding = self.piping()?.forwarding.as_mut().map(Arc::make_mut);
+        forwarding.ok_or_else(|| Refusal::invalid("it is for a pipe with a method, or with destinations on hosts"))
     }
 
     fn piping(&mut self) -> Result<&mut Pipe> {
@@ -285,7 +417,7 @@ fn flag(text: &str) -> Result<bool> {
     }
 }
 
-fn period(text: &str) -> Result<Duration> {
+pub(super) fn period(text: &str) -> Result<Duration> {
     let period = Some(parse_duration(text)?).filter(|period| *period >= Duration::from_millis(100));
     period.ok_or_else(|| Refusal::invalid("it is at least 100ms"))
 }
@@ -325,7 +457,7 @@ fn queues(config: &Config, text: &str) -> Result<Vec<QueueId>> {
 fn check_name(name: &str) -> Result {
     check_label(name)?;
     let is_sound = name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.parse::<crate::Target>().is_err()
+        && (name.contains('.') || name.parse::<crate::Target>().is_err())
         && optional(name, |_| Ok(())) != Ok(None);
     is_sound.then_some(()).ok_or_else(|| Refusal::invalid(format!("{name} could be taken for an id or an option")))
 }

@@ -1,0 +1,235 @@
+//! An offered job on its way: what its home packs, and what a host makes of that before its core is asked.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use qyard_core::Visitor;
+use qyard_host::errand::{self, Task};
+use qyard_host::{machine, output};
+use qyard_model::custody::{Manner, Offer};
+use qyard_model::ledger::{Job, Payload};
+use qyard_model::shepherd::Launch;
+use qyard_model::{
+    Bytes, Demand, Environment, Extras, FolderId, HostId, Settings, Spec, Stream, Travel, UserId, Visit, limits,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::io::AsyncReadExt;
+
+use super::errands::{self, Owner};
+use super::mapping::Person;
+use crate::site::{Site, locked};
+
+/// How long a look at a folder is gone by.
+const LOOK_HOLDS: Duration = Duration::from_secs(1);
+const LOOK_WITHIN: Duration = Duration::from_secs(3);
+/// A mount that hangs is left alone for longer, as each look at it leaves a process behind.
+const HUNG_HOLDS: Duration = Duration::from_secs(60);
+
+type Looked = Result<FolderId, String>;
+pub(super) type Looks = Mutex<HashMap<(UserId, Bytes), (Instant, Looked)>>;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Cargo {
+    owner: Person,
+    priority: i32,
+    cpus: u32,
+    extras: Extras,
+    time_limit: Option<Duration>,
+    fingerprint: i64,
+    summary: String,
+    launch: Launch,
+    /// The host that it was submitted on, and whether that is the receiver.
+    source: (String, bool),
+}
+
+impl Cargo {
+    pub(super) async fn pack(site: &Arc<Site>, to: HostId, offer: &Offer, job: Job, mut launch: Launch) -> Self {
+        let (standing, config, spec) = (site.standing(), site.setup().config.clone(), &mut launch.spec);
+        let from = spec.travel.as_ref().map_or(HostId::HERE, |travel| travel.source);
+        empty_common_files(site, &job, spec, from).await;
+        let queue = config.queues.get(&job.queue).filter(|_| offer.manner == Manner::Prompt);
+        if let Some(queue) = queue {
+            // What the cluster queue has filled in counts as asked for.
+            (spec.limits, spec.asked) = (queue.limits(&spec.limits), None);
+        }
+        (spec.mail_to, spec.on_end) = (None, None);
+        let travel = spec.travel.get_or_insert_default();
+        travel.visit = Some(Visit {
+            job: job.id,
+            queue: queue.map(|queue| queue.name.clone()),
+            memory_limit: queue.and_then(|queue| queue.memory_limit(&job.settings.demand)),
+            spooled: [false; 2],
+            is_staged: false,
+        });
+        let Settings { priority, demand, time_limit, .. } = job.settings;
+        Self {
+            owner: Person::of(site, job.owner, job.group).await,
+            priority,
+            cpus: demand.cpus,
+            extras: demand.extras().clone(),
+            time_limit,
+            fingerprint: job.fingerprint,
+            summary: spec.command_line().chars().take(80).collect(),
+            launch,
+            source: (standing.describe(from), from == to),
+        }
+    }
+}
+
+/// Once, before any task is on its way. If that fails the tasks add to what is there, and nothing is lost.
+async fn empty_common_files(site: &Arc<Site>, job: &Job, spec: &Spec, source: HostId) {
+    for stream in Stream::BOTH.into_iter().filter(|stream| spec.has_common_file(*stream)) {
+        let _turn = site.cluster.emptying.lock().await;
+        let path = spec
+            .named_file(job.id, 0, stream)
+            .filter(|_| output::is_first_to_write(&site.home, job.id, stream).unwrap_or(false));
+        if let Some(path) = path {
+            let emptying = errands::run_at(site, source, (job.owner, job.group), Task::Empty(path), errands::nothing());
+            let _ = tokio::time::timeout(LOOK_WITHIN, emptying).await;
+        }
+    }
+}
+
+/// The first thing that was sent, is in use, and did not survive being read.
+fn lost_feature<'a>(sent: &'a Value, read: &Value) -> Option<&'a str> {
+    let is_unused = |value: &Value| match value {
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        _ => [Value::Null, false.into(), 0.into(), "".into()].contains(value),
+    };
+    sent.as_object()?.iter().find_map(|(name, value)| match read.get(name) {
+        Some(read) => lost_feature(value, read),
+        None => (!is_unused(value)).then_some(name.as_str()),
+    })
+}
+
+/// Hosts are upgraded one at a time, and an older one must not drop a part of a job in silence.
+fn unpack(sent: &Value) -> Result<Cargo, String> {
+    let older = |what| format!("qyard {} there {what}", env!("CARGO_PKG_VERSION"));
+    let cargo = Cargo::deserialize(sent).map_err(|error| older(format!("cannot read the job: {error}")))?;
+    let read = serde_json::to_value(&cargo).map_err(|error| error.to_string())?;
+    lost_feature(sent, &read)
+        .map_or(Ok(cargo), |feature| Err(older(format!("lacks the feature {feature}, which the job uses"))))
+}
+
+/// The job as this host would run it, or why it cannot.
+pub(super) async fn receive(site: &Arc<Site>, home: HostId, sent: &Value) -> Result<Visitor, String> {
+    let Cargo { owner, priority, cpus, extras, time_limit, fingerprint, summary, launch, source } = unpack(sent)?;
+    let (Launch { mut spec, environment, script, lines }, (source, is_from_here)) = (launch, source);
+    spec.check().and_then(|()| qyard_host::rlimits::check(&spec.limits)).map_err(|refusal| refusal.message)?;
+    if cpus == 0
+        || time_limit > Some(limits::DURATION)
+        || spec.visit().is_none()
+        || lines.len() != usize::from(spec.has_lines)
+    {
+        return Err("the offer makes no sense".into());
+    }
+    let (account, group) = owner.map(site, home).await.map_err(|refusal| refusal.message)?;
+    if spec.input.is_some() && !is_from_here {
+        return Err(format!("it reads from a `qyard run` on {source}"));
+    }
+    let mut environment: Vec<_> = environment.entries().map(Bytes::from).collect();
+    // A job that submits others finds the daemon of the host that it runs on.
+    let home_variable = Bytes([b"QYARD_HOME=", &*Bytes::from(site.home.root().to_owned())].concat());
+    environment
+        .iter_mut()
+        .filter(|entry| entry.starts_with(b"QYARD_HOME="))
+        .for_each(|entry| *entry = home_variable.clone());
+    let owner = (account.user, group);
+    let travel = spec.travel.clone().unwrap_or_default();
+    let is_shared =
+        async |path: &Path| is_from_here || path.starts_with("/dev") || shares(site, owner, &travel, path).await;
+    let is_staged = travel.has_staging() && !is_shared(spec.folder.as_path()).await;
+    let mut spooled = [false; 2];
+    for stream in Stream::BOTH {
+        if let Some(pattern) = spec.pattern(stream) {
+            let is_in_work_folder = is_staged && pattern.0.as_path().is_relative();
+            spooled[stream as usize] =
+                is_in_work_folder || !is_shared(&spec.folder.as_path().join(pattern.0.as_path())).await;
+        }
+    }
+    if is_staged {
+        move_to_work_folder(site, &mut spec, &mut environment)?;
+    } else {
+        look(site, owner, &spec.folder).await.map_err(|why| format!("it lacks the folder {}: {why}", spec.folder))?;
+    }
+    let visit = spec.travel.as_mut().and_then(|travel| travel.visit.as_mut()).expect("it was checked");
+    (visit.spooled, visit.is_staged) = (spooled, is_staged);
+    let copies_files = visit.copies_files();
+    let environment = Environment::new(&environment).map_err(|refusal| refusal.message)?;
+    let lines = lines.first().map(|line| Bytes([&**line, b"\n"].concat()));
+    Ok(Visitor {
+        owner: account,
+        group,
+        settings: Settings { priority, demand: Demand::new(cpus, extras), time_limit, ..Settings::default() },
+        fingerprint,
+        payload: Payload { key: None, spec, summary, environment, script, lines },
+        stages_in: is_staged,
+        copies_files,
+    })
+}
+
+/// Words of the command that name something staged by its whole path are changed with the folder.
+fn move_to_work_folder(site: &Site, spec: &mut Spec, environment: &mut Vec<Bytes>) -> Result<(), String> {
+    let name = format!("qyard-work-{:x}", machine::random().map_err(|error| error.to_string())?);
+    let work = site.setup().config.host.scratch.as_path().join(name);
+    let staged: Vec<_> =
+        spec.travel.iter().flat_map(|travel| travel.stage_in.iter().chain(&travel.stage_out)).collect();
+    for word in &mut spec.command {
+        let within = word.as_path().strip_prefix(spec.folder.as_path()).ok();
+        if let Some(within) =
+            within.filter(|within| staged.iter().any(|path| within.starts_with(path.0.as_path()) || *path.0 == *b"."))
+        {
+            *word = work.join(within).into();
+        }
+    }
+    spec.folder = work.into();
+    environment.push(Bytes([b"PWD=", &*spec.folder].concat()));
+    Ok(())
+}
+
+async fn shares(site: &Site, owner: Owner, travel: &Travel, path: &Path) -> bool {
+    let Some(landmark) = travel.landmark_of(path) else { return false };
+    look(site, owner, &landmark.path).await.is_ok_and(|id| id.is(&landmark.id))
+}
+
+async fn look(site: &Site, owner: Owner, folder: &Bytes) -> Looked {
+    let key = (owner.0, folder.clone());
+    if let Some((_, looked)) = locked(&site.cluster.looks).get(&key).filter(|(until, _)| Instant::now() < *until) {
+        return looked.clone();
+    }
+    let look = async {
+        let given = errands::run(site, owner, Task::Look(vec![folder.clone()]), errands::nothing()).await;
+        let mut bytes = Vec::new();
+        given.map_err(|refusal| refusal.message)?.read_to_end(&mut bytes).await.map_err(|error| error.to_string())?;
+        errand::read_look(bytes).map_err(|error| error.to_string())?.pop().unwrap_or(Err("no answer".into()))
+    };
+    let (looked, holds) = match tokio::time::timeout(LOOK_WITHIN, look).await {
+        Ok(looked) => (looked, LOOK_HOLDS),
+        Err(_) => (Err("its file system does not answer".into()), HUNG_HOLDS),
+    };
+    let mut looks = locked(&site.cluster.looks);
+    looks.retain(|_, (until, _)| Instant::now() < *until);
+    looks.insert(key, (Instant::now() + holds, looked.clone()));
+    looked
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::lost_feature;
+
+    #[test]
+    fn only_an_unknown_feature_that_is_in_use_stops_a_job() {
+        let read = json!({"cpus": 1, "launch": {"spec": {"name": "a"}}});
+        let sent = |value| json!({"cpus": 1, "launch": {"spec": {"name": "a", "checkpoint": value}}});
+        for unused in [json!(null), json!(false), json!(0), json!([]), json!({})] {
+            assert_eq!(lost_feature(&sent(unused), &read), None);
+        }
+        assert_eq!(lost_feature(&sent(json!("hourly")), &read), Some("checkpoint"));
+    }
+}

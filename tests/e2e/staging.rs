@@ -1,0 +1,99 @@
+//! Output and files, with a shared file system and without.
+
+use crate::hosts::Hosts;
+use crate::yard::until;
+
+/// Only `b` runs jobs. It has a `private` folder of its own, and scratch space in `scratch`.
+fn apart() -> Hosts {
+    let hosts = Hosts::new("--cpus 0", &[]);
+    hosts.ok("mkdir -p private/work scratch");
+    hosts.write_program(
+        "bin/apart",
+        "mount -t tmpfs none private && exec qyard serve --name b --cpus 2 --scratch scratch",
+    );
+    hosts.start("b", "unshare --mount apart");
+    hosts.join("b");
+    hosts.start("c", "qyard serve --name c --cpus 0");
+    hosts.join("c");
+    hosts
+}
+
+#[test]
+fn on_a_shared_file_system_a_job_runs_and_writes_in_place() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1"]);
+    hosts.ok("echo in > in; qyard submit --stage-in in --stage-out out -o logs/{id} -c 'cp in out; pwd; until [ -e gate ]; do sleep 0.01; done'");
+    until("it has written", || hosts.read("logs/1") == hosts.path("").display().to_string().trim_end_matches('/'));
+    assert_eq!(hosts.ok("touch gate; qyard wait 1; qyard logs 1 | cmp - logs/1; cat out"), "in");
+    hosts.says("qyard submit --stage-in missing true", 1, "there is no missing to stage in");
+    hosts.says("qyard submit --stage-out ../up true", 1, "within the job's folder");
+}
+
+#[test]
+fn a_paused_network_queue_keeps_output_where_it_can_still_be_read() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1"]);
+    hosts.ok("on b qyard queue create net deliver-to=a transfers=1 paused=true; seq 300000 > wanted");
+    hosts.ok("qyard submit cat wanted; qyard wait 1; qyard logs 1 | cmp - wanted; [ ! -e state/output/0/1.1.out ]");
+    hosts.says("on b qyard submit -q net true", 1, "network queue");
+    hosts.ok("on b qyard queue resume net");
+    until("it is home", || hosts.path("state/output/0/1.1.out").exists());
+    hosts.kill("b");
+    hosts.ok("qyard logs 1 | cmp - wanted");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_host_that_lacks_the_folder_is_passed_over() {
+    let hosts = apart();
+    hosts.ok("cd private/work; qyard submit true; cd ../..; qyard submit true; qyard wait 2");
+    hosts.explains("1", "host b is passed over, as it lacks the folder");
+    hosts.ok("on c qyard config set host.cpus=1");
+    assert_eq!(hosts.hosts_of("1"), "c");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn files_are_staged_from_and_to_the_host_that_submitted() {
+    let hosts = apart();
+    hosts.ok("cd private/work; mkdir -p data/deep; head -c 20M /dev/urandom > data/deep/big; ln -s deep/big data/link; echo 1 > n.1; echo 2 > n.2");
+    hosts.write_program(
+        "private/work/job.sh",
+        "mkdir out; cp data/link out/copy.$QYARD_TASK_ID; cat n.*; echo oops >&2; touch junk",
+    );
+    hosts.ok("cd private/work; on c qyard submit --array 1-2 --stage-in data/ --stage-in 'n.{task}' --stage-out out --stage-out never -o 'log.{task}' job.sh; qyard wait 1");
+    assert_eq!(hosts.ok("cd private/work; cmp out/copy.1 data/deep/big; cmp out/copy.2 data/deep/big; ls -A | xargs; cat log.1 log.2"), "data job.sh log.1 log.2 n.1 n.2 out\n1\n2");
+    assert_eq!(hosts.ok("qyard logs 1; qyard logs 1_2 --stderr"), "1\n2\noops");
+    assert!(hosts.ok("qyard show 1").contains("the job made no never"));
+    hosts.says("cd private/work; qyard run --stage-in 'n.{id}.x' true", 1, "n.2.x: No such file");
+    until("the work folders are gone", || hosts.ok("ls scratch").is_empty());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn named_output_is_home_before_the_job_counts_as_ended() {
+    let hosts = apart();
+    hosts.ok("cd private; echo stale > all; qyard submit --array 1-20 -o all -e all -c 'echo $QYARD_TASK_ID >&2'; qyard wait 1; seq 20 | cmp - <(sort -n all)");
+    hosts.ok("on b qyard queue create net deliver-to=all paused=true; cd private; qyard submit -o one echo result");
+    hosts.reaches("2", "staging");
+    assert_eq!(hosts.ok("qyard logs 2; [ ! -e private/one ]"), "result");
+    // It holds no CPU meanwhile.
+    assert_eq!(hosts.host("b")["cpus_in_use"], 0);
+    assert_eq!(hosts.ok("on b qyard queue resume net >&2; qyard wait 2; cat private/one"), "result");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn what_cannot_be_delivered_is_kept_and_its_owner_told_where() {
+    let hosts = apart();
+    let sendmail = hosts.write_program("sendmail", &format!("cat > {}", hosts.path("mail").display()));
+    hosts.ok(&format!(
+        "qyard config set mail.sendmail={sendmail}; on b qyard queue create net deliver-to=a retry-every=100ms"
+    ));
+    hosts.ok("cd private/work; mkdir -p result/in-the-way; qyard submit --stage-out result -o log -c 'echo precious > result; echo said'");
+    hosts.reaches("1", "failed not_delivered");
+    let message = hosts.show("1")["message"].as_str().unwrap().to_owned();
+    assert_eq!(
+        hosts.ok(&format!("cat {}/result; qyard logs 1", message.split_once("its files are in ").unwrap().1)),
+        "precious\nsaid"
+    );
+    until("the owner is mailed", || hosts.read("mail").replace("=\r\n", "").contains("kept on host b"));
+}
