@@ -54,6 +54,11 @@ impl Weather {
         Self { blows, mishaps: [0, 10, 40, 150][rng.usize(..4)], is_calm: false }
     }
 
+    /// All that it takes to show a flaw in the hand-over, with nothing that would excuse a lost task.
+    pub(super) fn only_kills() -> Self {
+        Self { blows: vec![Blow::OnMachine(Fault::DaemonKilled)], ..Self::default() }
+    }
+
     pub(super) fn calm() -> Self {
         Self { is_calm: true, ..Self::default() }
     }

@@ -86,7 +86,8 @@ struct Cluster {
 impl Cluster {
     fn new(Scenario { seed, flaw, .. }: Scenario) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (layout, weather) = (Layout::new(&mut rng), Weather::new(&mut rng));
+        let layout = Layout::new(&mut rng);
+        let weather = if flaw.is_some() { Weather::only_kills() } else { Weather::new(&mut rng) };
         let (hosts, links, installations, may_have_lost, reached) = Default::default();
         let mut cluster = Self { rng, flaw, layout, weather, hosts, links, installations, may_have_lost, reached };
         for seat in 0..cluster.layout.seats {
