@@ -100,8 +100,9 @@ pub(super) async fn connect(site: &Arc<Site>, host: HostId, protocol: Protocol) 
         return Err(Refusal::not_found(format!("{} is not in the cluster any more", standing.describe(host))));
     };
     let is_head = joined.roster.head == host;
-    let addresses = if is_head { &joined.head_addresses } else { std::slice::from_ref(&member.address) };
-    let connected = first_of(addresses, host, tls.client(protocol)).await.map_err(|why| Refusal {
+    let mut addresses = if is_head { joined.head_addresses.clone() } else { Vec::new() };
+    addresses.extend((!addresses.contains(&member.address)).then(|| member.address.clone()));
+    let connected = first_of(&addresses, host, tls.client(protocol)).await.map_err(|why| Refusal {
         kind: RefusalKind::Unreachable,
         message: format!("cannot reach {} {} ({why})", if is_head { "the head," } else { "host" }, member.name),
     });

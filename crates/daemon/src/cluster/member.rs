@@ -142,7 +142,11 @@ pub(crate) async fn leave(site: &Arc<Site>, force: bool) -> Result<(), Refusal> 
             _ => {}
         }
     }
-    amend(site, |record| Ok(drop(record.joined.take()))).await
+    amend(site, |record| {
+        record.joined = None;
+        Ok(())
+    })
+    .await
 }
 
 pub(crate) fn membership(site: &Site) -> Option<Membership> {
@@ -215,6 +219,19 @@ async fn check_in(site: &Arc<Site>, joined: &Joined, head: HostId, patience: Dur
             dial::call(site, head, "/peer/check-in", &request).await?
         }
         Some(office) => {
+            let address = listener::wanted(site, &site.standing()).map(|listen| head::own_addresses(listen).remove(0));
+            // Hosts hear of it on the connections that they have.
+            let moved = amend(site, move |record| {
+                let (roster, _) = record.of_head()?;
+                if let Some((own, address)) =
+                    roster.members.get_mut(&me).zip(address).filter(|(own, now)| own.address != *now)
+                {
+                    own.address = address;
+                    roster.version += 1;
+                }
+                Ok(())
+            });
+            moved.await?;
             tokio::time::sleep(patience).await;
             let life = site.setup().config.cluster.certificate_life;
             let issue = |key: qyard_model::Bytes| trust::issue(&office.authority_key, &key, (me, HostRole::Full), life);

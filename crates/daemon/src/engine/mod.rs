@@ -46,6 +46,8 @@ const INPUTS_PER_TURN: usize = 4096;
 
 pub(crate) type Reply<T> = oneshot::Sender<std::result::Result<T, Refusal>>;
 
+type Consigned = (HostId, ShepherdId);
+
 pub(crate) enum Input {
     Submit(Box<Admission>, Reply<JobId>),
     Control(Box<Chosen>, Action, Reply<ControlResult>),
@@ -59,7 +61,7 @@ pub(crate) enum Input {
         news: News,
     },
     /// `None` if nothing of the job is left to start. With the consignment, if it waits in a host's queue.
-    Why(JobId, Reply<Option<(Why, Option<(HostId, ShepherdId)>)>>),
+    Why(JobId, Reply<Option<(Why, Option<Consigned>)>>),
     /// The same for the guest in that consignment of that home.
     WhyHere(HostId, ShepherdId, Reply<Option<Why>>),
     Channel {

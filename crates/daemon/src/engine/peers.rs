@@ -88,9 +88,7 @@ impl Engine {
         match event {
             _ if peer != HostId::HERE && self.standing.member(peer).is_none() => {}
             Event::HostConnected(sender) => {
-                if peers.hosts.insert(peer, (serial, sender)).is_some() {
-                    core.host_lost_contact(peer);
-                }
+                peers.hosts.insert(peer, (serial, sender)).into_iter().for_each(|_| core.host_lost_contact(peer));
             }
             Event::FromHost(messages) if is_host => {
                 messages.into_iter().for_each(|(at, message)| core.hear_host(now, peer, at, message))

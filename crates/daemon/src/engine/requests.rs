@@ -11,7 +11,7 @@ use qyard_model::api::{Action, After, Amendment, ControlResult, JobOptions, Subm
 use qyard_model::config::Config;
 use qyard_model::ledger::{Dependency, Scope};
 use qyard_model::{
-    Account, Bytes, Environment, GroupId, HostId, HostName, JobId, JobRef, Limit, Measure, Refusal, Role, Target,
+    Account, Bytes, Environment, GroupId, HostId, HostName, JobId, JobRef, Limit, Measure, Refusal, Role, Spec, Target,
     Tasks, Time, UserId, limits,
 };
 use qyard_store::{Error, Filter, Result, Store};
@@ -203,7 +203,19 @@ fn translate(
         Action::Suspend => Command::Suspend,
         Action::Resume => Command::Resume,
         Action::Retry(retry) => Command::Retry(retry),
-        Action::Move(queue) => Command::Move(config.find_queue(Some(&queue))?),
+        Action::Move(name) => {
+            let queue = config.find_queue(Some(&name))?;
+            let needs_staging =
+                |spec: Spec| spec.travel.is_some_and(|travel| travel.source != HostId::HERE && travel.has_staging());
+            let is_stuck =
+                |scope: &mut Scope| !config.queues[&queue].leads_away && store.spec(scope.job).is_ok_and(needs_staging);
+            refused.extend(scopes.extract_if(.., is_stuck).map(|Scope { job, .. }| {
+                Refusal::conflict(format!(
+                    "cannot move job {job}: its files are on another host, and queue {name} stages none"
+                ))
+            }));
+            Command::Move(queue)
+        }
         Action::Modify(options) => {
             check_options(config, &options)?;
             Command::Modify(Box::new(modification(store, caller, *options, &scopes)?))

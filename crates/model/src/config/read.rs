@@ -326,7 +326,7 @@ impl Queue {
                     forwarding.destinations = items(text).map(Destination::parse).collect::<Result<_>>()?;
                 }
             }
-            "method" => drop((self.piping()?, Method::parse(text)?)),
+            "method" => self.piping().and(Method::parse(text)).map(drop)?,
             "transfers" | "reserved-transfers" | "most-queued" | "full-wait" | "load-age" | "destination-wait" => {
                 self.forwarding_mut()?.set(key, text)?;
             }
