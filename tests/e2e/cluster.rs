@@ -119,10 +119,31 @@ fn every_job_command_works_from_another_host() {
 }
 
 #[test]
-fn a_job_that_reads_its_submitter_stays_with_them() {
-    let hosts = Hosts::new("--cpus 4", &["--cpus 1", "--cpus 0"]);
-    assert_eq!(hosts.ok("echo piped | on b qyard run -c 'cat; echo $QYARD_HOST'"), "piped\nb");
-    hosts.says("echo piped | on c qyard run cat", 1, "runs only on c");
+fn a_job_on_another_host_reads_the_input_of_its_command() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1 --scratch .", "--cpus 0"]);
+    hosts.ok("seq 500000 > wanted; on c qyard run cat < wanted | cmp - wanted");
+    assert_eq!(hosts.ok("yes | on c qyard run head -1; mkfifo never; on c qyard run echo done <> never"), "y\ndone");
+    hosts.says("echo piped | on c qyard run -q batch@b cat", 1, "with --class b");
+    until("nothing is left", || hosts.ok("ls | grep -c qyard-input || true") == "0");
+
+    // With the link lost, the job must not take what it has for all of its input.
+    let mut run = hosts.shell("on c qyard run -c 'touch begun; cat; touch whole' <> never").spawn().unwrap();
+    until("it reads", || hosts.path("begun").exists());
+    hosts.kill("b");
+    hosts.ok("on b qyard hosts");
+    assert!(!run.wait().unwrap().success() && !hosts.path("whole").exists());
+}
+
+#[test]
+fn a_job_on_another_host_gets_a_terminal() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1"]);
+    let screen =
+        hosts.ok("echo typed | qyard run --pty -c 'read line; test -t 0 && echo $QYARD_HOST got $line; seq 20000'");
+    assert!(
+        screen.contains("b got typed\r\n") && screen.ends_with("19999\r\n20000"),
+        "{}",
+        &screen[..100.min(screen.len())]
+    );
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use qyard_host::{Home, machine};
 use qyard_model::ledger::Job;
-use qyard_model::{Cgroups, Refusal, Time, UserId};
+use qyard_model::{Cgroups, JobId, Refusal, Time, UserId};
 use qyard_store::Reader;
 use tokio::sync::{Semaphore, broadcast, mpsc, oneshot, watch};
 
@@ -122,9 +122,24 @@ impl Site {
         .await
     }
 
+    /// Returns when the job has ended, or is gone.
+    pub(crate) async fn end_of(self: &Arc<Self>, job: JobId) {
+        let mut commits = self.commits.subscribe();
+        let is_going =
+            move |_: &Self, reader: &Reader| Ok(reader.find_job(job)?.is_some_and(|job| !job.state.is_final()));
+        while self.read_committed(is_going).await.unwrap_or(false) {
+            change_of(job, &mut commits).await;
+        }
+    }
+
     pub(crate) fn spare_readers(&self) -> std::sync::MutexGuard<'_, Vec<Reader>> {
         locked(&self.readers)
     }
+}
+
+/// Also returns if commits were missed.
+pub(crate) async fn change_of(job: JobId, commits: &mut broadcast::Receiver<Arc<[Job]>>) {
+    while commits.recv().await.is_ok_and(|jobs| !jobs.is_empty() && jobs.iter().all(|changed| changed.id != job)) {}
 }
 
 pub(crate) fn locked<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -9,13 +9,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use qyard_model::{Bytes, Environment, FolderId};
+use qyard_model::{Bytes, Environment, FolderId, Input};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
 use crate::accounts::Identity;
-use crate::{Doing, machine, output, scratch, staging, wire};
+use crate::{Doing, machine, output, relay, scratch, staging, wire};
 
 /// The first argument with which `qyard` runs an errand, which it reads from standard input.
 pub const ARGUMENT: &str = "__errand";
@@ -67,6 +67,9 @@ pub enum Task {
     },
     Empty(Bytes),
     Remove(Bytes),
+    /// The two ends of a relay, each of which takes what the other gives.
+    RelayNear(Input),
+    RelayFar(Input),
 }
 
 /// For each folder, which it is or why it cannot be entered.
@@ -134,6 +137,8 @@ pub fn main() -> io::Result<()> {
             set_umask(umask);
             staging::write_output(input, path.as_path(), append).and_then(|()| begin().map(drop))
         }
+        Task::RelayNear(of_command) => relay::near(&of_command, input, begin),
+        Task::RelayFar(of_job) => relay::far(&of_job, input, begin),
         Task::Empty(path) => staging::empty(path.as_path()).and_then(|()| begin().map(drop)),
         Task::Remove(folder) => {
             scratch::remove_own(folder.as_path());

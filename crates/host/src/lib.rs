@@ -14,6 +14,7 @@ pub mod machine;
 pub mod network;
 pub mod output;
 mod process;
+mod relay;
 pub mod rlimits;
 pub mod scratch;
 pub mod seal;

@@ -54,6 +54,8 @@ pub struct Visit {
     pub spooled: [bool; 2],
     /// It runs in a folder of its own, to and from which its files are copied.
     pub is_staged: bool,
+    /// Its input or terminal is that of a command on another host.
+    pub is_relayed: bool,
 }
 
 impl Visit {

@@ -16,7 +16,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio_util::io::SyncIoBridge;
 
 use super::{Answer, Caller, FromHost, Sent, malformed};
-use crate::cluster::courier::{Item, Transfer, staged_paths};
+use crate::cluster::transfer::{Item, Transfer, staged_paths};
 use crate::cluster::{dial, errands};
 use crate::engine::Input;
 use crate::site::{Site, blocking};
@@ -75,6 +75,7 @@ pub(super) async fn transfer(
         Item::StagedOut => {
             Task::Unpack { folder, paths: staged_paths(&spec, job.id, position, item), is_new: false, umask }
         }
+        Item::Relay => Task::RelayNear(spec.input.clone().ok_or_else(|| Refusal::invalid("the job reads no command"))?),
         Item::Named => {
             let path = spec
                 .named_file(job.id, position, stream)
@@ -98,7 +99,7 @@ pub(super) async fn errand(State(site): State<Arc<Site>>, _: FromHost, caller: C
     let (mut input, mut line) = (BufReader::new(dial::source_of(body)), Vec::new());
     (&mut input).take(limits::MESSAGE_BYTES as u64).read_until(b'\n', &mut line).await.map_err(malformed)?;
     match serde_json::from_slice(&line).map_err(malformed)? {
-        Task::Run { .. } | Task::Remove(_) | Task::Look(_) => {
+        Task::Run { .. } | Task::Remove(_) | Task::Look(_) | Task::RelayFar(_) => {
             Err(Refusal::forbidden("that is no errand for another host").into())
         }
         task => Ok(dial::body_of(errands::run(&site, (caller.user(), caller.group), task, Box::new(input)).await?)),

@@ -11,6 +11,7 @@ use qyard_model::api::{
     Action, After, Control, ControlResult, JobOptions, Listing, Prune, Pruned, Selection, Submission, Submitted,
     TaskQuery, TaskRow, Why,
 };
+use qyard_model::config::Config;
 use qyard_model::{HostId, JobId, JobRef, Refusal, Role, printable};
 use qyard_store::{Filter, Reader};
 
@@ -26,12 +27,12 @@ const PAGE_BYTES: usize = 192 << 10;
 pub(super) async fn submit(
     State(site): State<Arc<Site>>,
     caller: Caller,
-    Sent(mut submission): Sent<Submission>,
+    Sent(submission): Sent<Submission>,
 ) -> Answer<(StatusCode, Json<Submitted>)> {
     let (config, standing) = (site.setup().config.clone(), site.standing());
     check_dependencies(&standing, &caller, &submission.options)?;
-    if standing.is_in_cluster() {
-        Box::pin(fit_to_hosts(&site, &caller, &mut submission)).await?;
+    if caller.source != HostId::HERE {
+        check_reach(&config, &standing.name, &submission)?;
     }
     let admission =
         Admission::new(&config, caller.actor.account, caller.group, submission, (caller.source, standing.suffix))?;
@@ -54,34 +55,19 @@ fn check_dependencies(standing: &Standing, caller: &Caller, options: &JobOptions
     Ok(())
 }
 
-/// What ties a job to the host that it was submitted on.
-async fn fit_to_hosts(site: &Arc<Site>, caller: &Caller, submission: &mut Submission) -> Result<(), Refusal> {
-    let (config, standing) = (site.setup().config.clone(), site.standing());
-    let (queue, there) =
-        (&config.queues[&config.find_queue(submission.queue.as_deref())?], standing.name_of(caller.source));
-    let (there, is_away) = (there.unwrap_or_default(), !queue.leads_away && caller.source != HostId::HERE);
-    if submission.input.is_some() {
-        let has_cpus = async || {
-            site.ask(Input::Hosts)
-                .await
-                .map(|hosts| hosts.standings.get(&caller.source).is_some_and(|it| it.capacity.cpus > 0))
-        };
-        if is_away || (queue.spread.is_some() && !has_cpus().await?) {
-            let only = format!("a job that reads this terminal or this standard input runs only on {there}");
-            return Err(Refusal::conflict(format!(
-                "{only}, and queue {} runs none there; `< /dev/null` frees it",
-                queue.name
-            )));
-        }
-        submission.options.classes.extend(queue.spread.is_some().then(|| there.to_owned()));
-    }
-    if is_away && submission.options.stages() {
-        let (name, here) = (&queue.name, &standing.name);
-        return Err(Refusal::conflict(format!(
-            "queue {name} of {here} stages no files; use the cluster queue with --class {here}"
-        )));
-    }
-    Ok(())
+/// A queue that runs its jobs itself reaches nothing of the host that they were submitted on.
+fn check_reach(config: &Config, here: &str, submission: &Submission) -> Result<(), Refusal> {
+    let queue = &config.queues[&config.find_queue(submission.queue.as_deref())?];
+    let cannot = match () {
+        () if queue.leads_away => return Ok(()),
+        () if submission.input.is_some() => "reads no terminal or standard input of another host",
+        () if submission.options.stages() => "stages no files",
+        () => return Ok(()),
+    };
+    Err(Refusal::conflict(format!(
+        "queue {} of {here} {cannot}; the cluster queue does, with --class {here}",
+        queue.name
+    )))
 }
 
 pub(super) async fn control(

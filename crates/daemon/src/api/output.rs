@@ -25,7 +25,7 @@ use super::custody::custodian;
 use super::{About, Answer, Caller, FromHost, Pipe, streamed};
 use crate::cluster::dial;
 use crate::cluster::errands::{self, Owner};
-use crate::site::{Site, blocking};
+use crate::site::{Site, blocking, change_of};
 use crate::views::Subject;
 
 const PIECE_BYTES: u64 = 256 << 10;
@@ -322,9 +322,4 @@ async fn pass_on(mut source: dial::Source, pipe: Pipe) -> Result<(), Refusal> {
             _ => pipe.send(piece).await,
         }
     }
-}
-
-/// Also returns if commits were missed.
-async fn change_of(job: JobId, commits: &mut Receiver<Arc<[qyard_model::ledger::Job]>>) {
-    while commits.recv().await.is_ok_and(|jobs| !jobs.is_empty() && jobs.iter().all(|changed| changed.id != job)) {}
 }

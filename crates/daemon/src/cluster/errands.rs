@@ -28,14 +28,14 @@ pub(crate) async fn run(site: &Site, (user, group): Owner, task: Task, mut input
     let mut process = tokio::process::Command::from(command).stdout(Stdio::piped()).spawn().map_err(failed)?;
     let (mut stdin, mut stdout) =
         process.stdin.take().zip(process.stdout.take()).ok_or_else(|| failed("it has no pipes"))?;
-    let feed = async move {
+    // It ends by itself once both its pipes are closed.
+    tokio::spawn(async move {
         stdin.write_all(&orders).await?;
         tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(dial::PIECE_BYTES, &mut input), &mut stdin)
             .await?;
         std::io::Result::Ok(())
-    };
-    // It ends by itself once both its pipes are closed.
-    if let (_, Ok(_)) = tokio::join!(feed, stdout.read_u8()) {
+    });
+    if stdout.read_u8().await.is_ok() {
         return Ok(Box::new(stdout));
     }
     let said = process.wait_with_output().await.map_err(failed)?.stderr;

@@ -11,6 +11,7 @@ pub(crate) mod member;
 mod reception;
 mod standing;
 mod token;
+pub(crate) mod transfer;
 mod trust;
 
 use std::collections::HashSet;

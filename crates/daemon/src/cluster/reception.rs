@@ -1,7 +1,7 @@
 //! An offered job on its way: what its home packs, and what a host makes of that before its core is asked.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use qyard_model::custody::{Manner, Offer};
 use qyard_model::ledger::{Job, Payload};
 use qyard_model::shepherd::Launch;
 use qyard_model::{
-    Bytes, Demand, Environment, Extras, FolderId, HostId, Settings, Spec, Stream, Travel, UserId, Visit, limits,
+    Bytes, Demand, Environment, Extras, FolderId, HostId, Input, Settings, Spec, Stream, Travel, UserId, Visit, limits,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -41,13 +41,13 @@ pub(super) struct Cargo {
     fingerprint: i64,
     summary: String,
     launch: Launch,
-    /// The host that it was submitted on, and whether that is the receiver.
-    source: (String, bool),
+    /// It was submitted on the very host that receives it.
+    is_from_here: bool,
 }
 
 impl Cargo {
     pub(super) async fn pack(site: &Arc<Site>, to: HostId, offer: &Offer, job: Job, mut launch: Launch) -> Self {
-        let (standing, config, spec) = (site.standing(), site.setup().config.clone(), &mut launch.spec);
+        let (config, spec) = (site.setup().config.clone(), &mut launch.spec);
         let from = spec.travel.as_ref().map_or(HostId::HERE, |travel| travel.source);
         empty_common_files(site, &job, spec, from).await;
         let queue = config.queues.get(&job.queue).filter(|_| offer.manner == Manner::Prompt);
@@ -63,6 +63,7 @@ impl Cargo {
             memory_limit: queue.and_then(|queue| queue.memory_limit(&job.settings.demand)),
             spooled: [false; 2],
             is_staged: false,
+            is_relayed: false,
         });
         let Settings { priority, demand, time_limit, .. } = job.settings;
         Self {
@@ -74,7 +75,7 @@ impl Cargo {
             fingerprint: job.fingerprint,
             summary: spec.command_line().chars().take(80).collect(),
             launch,
-            source: (standing.describe(from), from == to),
+            is_from_here: from == to,
         }
     }
 }
@@ -117,8 +118,8 @@ fn unpack(sent: &Value) -> Result<Cargo, String> {
 
 /// The job as this host would run it, or why it cannot.
 pub(super) async fn receive(site: &Arc<Site>, home: HostId, sent: &Value) -> Result<Visitor, String> {
-    let Cargo { owner, priority, cpus, extras, time_limit, fingerprint, summary, launch, source } = unpack(sent)?;
-    let (Launch { mut spec, environment, script, lines }, (source, is_from_here)) = (launch, source);
+    let Cargo { owner, priority, cpus, extras, time_limit, fingerprint, summary, launch, is_from_here } = unpack(sent)?;
+    let Launch { mut spec, environment, script, lines } = launch;
     spec.check().and_then(|()| qyard_host::rlimits::check(&spec.limits)).map_err(|refusal| refusal.message)?;
     if cpus == 0
         || time_limit > Some(limits::DURATION)
@@ -128,8 +129,9 @@ pub(super) async fn receive(site: &Arc<Site>, home: HostId, sent: &Value) -> Res
         return Err("the offer makes no sense".into());
     }
     let (account, group) = owner.map(site, home).await.map_err(|refusal| refusal.message)?;
-    if spec.input.is_some() && !is_from_here {
-        return Err(format!("it reads from a `qyard run` on {source}"));
+    let is_relayed = spec.input.is_some() && !is_from_here;
+    if let Some(Input::Pipe(path) | Input::Terminal(path)) = spec.input.as_mut().filter(|_| is_relayed) {
+        *path = new_folder(site, "input")?.join("input").into();
     }
     let mut environment: Vec<_> = environment.entries().map(Bytes::from).collect();
     // A job that submits others finds the daemon of the host that it runs on.
@@ -157,7 +159,7 @@ pub(super) async fn receive(site: &Arc<Site>, home: HostId, sent: &Value) -> Res
         look(site, owner, &spec.folder).await.map_err(|why| format!("it lacks the folder {}: {why}", spec.folder))?;
     }
     let visit = spec.travel.as_mut().and_then(|travel| travel.visit.as_mut()).expect("it was checked");
-    (visit.spooled, visit.is_staged) = (spooled, is_staged);
+    (visit.spooled, visit.is_staged, visit.is_relayed) = (spooled, is_staged, is_relayed);
     let copies_files = visit.copies_files();
     let environment = Environment::new(&environment).map_err(|refusal| refusal.message)?;
     let lines = lines.first().map(|line| Bytes([&**line, b"\n"].concat()));
@@ -167,15 +169,20 @@ pub(super) async fn receive(site: &Arc<Site>, home: HostId, sent: &Value) -> Res
         settings: Settings { priority, demand: Demand::new(cpus, extras), time_limit, ..Settings::default() },
         fingerprint,
         payload: Payload { key: None, spec, summary, environment, script, lines },
-        stages_in: is_staged,
+        stages_in: is_staged || is_relayed,
         copies_files,
     })
 }
 
+/// Its name cannot be guessed, or another user could take it first.
+fn new_folder(site: &Site, purpose: &str) -> Result<PathBuf, String> {
+    let name = format!("qyard-{purpose}-{:x}", machine::random().map_err(|error| error.to_string())?);
+    Ok(site.setup().config.host.scratch.as_path().join(name))
+}
+
 /// Words of the command that name something staged by its whole path are changed with the folder.
 fn move_to_work_folder(site: &Site, spec: &mut Spec, environment: &mut Vec<Bytes>) -> Result<(), String> {
-    let name = format!("qyard-work-{:x}", machine::random().map_err(|error| error.to_string())?);
-    let work = site.setup().config.host.scratch.as_path().join(name);
+    let work = new_folder(site, "work")?;
     let staged: Vec<_> =
         spec.travel.iter().flat_map(|travel| travel.stage_in.iter().chain(&travel.stage_out)).collect();
     for word in &mut spec.command {

@@ -29,7 +29,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use requests::{Admission, Chosen};
 
-use crate::cluster::{Standing, channel, courier, head};
+use crate::cluster::{Standing, channel, head, transfer};
 use crate::setup::{Setup, probe_gpus};
 use crate::site::{Site, blocking, locked};
 use grants::look_up;
@@ -394,7 +394,7 @@ impl Engine {
             Effect::Offer(host, offer, job) => return self.stage_offer(now, host, *offer, *job),
             Effect::ToHost(host, message) => self.stage_message(host, message)?,
             Effect::ToHome(home, message) => self.peers.tell_home(home, message),
-            Effect::StageIn(job) => self.after_commit(move |site| drop(tokio::spawn(courier::stage_in(site, job)))),
+            Effect::StageIn(job) => self.after_commit(move |site| drop(tokio::spawn(transfer::stage_in(site, job)))),
             Effect::StopTrying(job) => self.has_parcels |= locked(&self.site.cluster.last_tries).insert(job),
             Effect::Drain(host, why) => head::drain_for(self.site.clone(), host, why),
             Effect::LookUp(user) => look_up(self.site.clone(), user),

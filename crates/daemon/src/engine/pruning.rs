@@ -10,7 +10,7 @@ use qyard_store::Result;
 
 use super::requests::not_yours;
 use super::{Chosen, Engine};
-use crate::cluster::courier;
+use crate::cluster::transfer;
 
 /// Jobs pruned in one turn, so that the queue keeps moving.
 const BATCH: usize = 2000;
@@ -98,7 +98,7 @@ impl Engine {
                 && let (Ok(spec), Some(stored)) = (self.store.spec(job), self.store.find_job(job)?)
                 && spec.visit().is_some_and(|visit| visit.is_staged)
             {
-                courier::remove_work_folder(self.site.clone(), (stored.owner, stored.group), spec.folder);
+                transfer::remove_work_folder(self.site.clone(), (stored.owner, stored.group), spec.folder);
             }
         }
         if !jobs.is_empty() {
