@@ -100,7 +100,9 @@ impl Session {
                 {
                     let waited = lost_at.get_or_insert(began).elapsed();
                     if waited > self.patience {
-                        return Err(error.context("the command may or may not have been carried out"));
+                        return Err(
+                            error.context("if the command changes anything, that may or may not have been done")
+                        );
                     }
                     if waited > HOST_RESTART && !std::mem::replace(&mut has_told, true) {
                         crate::terminal::say(format_args!("{error}; waiting for it to come back"));
@@ -110,7 +112,7 @@ impl Session {
                 Err(error)
                     if matches!(error.downcast_ref(), Some(Error::Lost(_))) && quick_losses < MOST_QUICK_LOSSES =>
                 {
-                    lost_at = Some(Instant::now());
+                    lost_at = Some(if self.patience > HOST_RESTART { Instant::now() } else { began });
                     quick_losses = if began.elapsed() < RESTART_GRACE / 4 { quick_losses + 1 } else { 0 };
                     self.await_successor(if self.home.is_shared() {
                         if quick_losses == 0 { SHARED_RESTART } else { SHARED_RESTART / 10 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use qyard_core::{Core, Effect, NewJob};
+use qyard_core::{Core, Effect, INPUTS_PER_TURN, NewJob};
 use qyard_model::cluster::KnownHost;
 use qyard_model::config::{Config, Document, Edit, Section};
 use qyard_model::custody::{Busyness, Load, Offer, TaskResult, ToHome, ToHost};
@@ -24,8 +24,7 @@ use crate::Bench;
 const HOSTS: u32 = 1000;
 const CPUS: u32 = 64;
 const USERS: u32 = 8;
-/// As in the daemon.
-const INPUTS_PER_TURN: usize = 4096;
+
 /// As often as a host tells how busy it is.
 const REPORT_EVERY: Duration = Duration::from_millis(25);
 /// What 64,000 CPUs take over each job, if they finish 20,000 a second.

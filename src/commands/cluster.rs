@@ -41,10 +41,13 @@ pub(crate) enum Command {
         token: String,
         #[command(flatten)]
         entry: Entry,
+        /// Even with unfinished jobs, whose ids then end in .HOST
+        #[arg(long)]
+        force: bool,
     },
     /// Take this host out of its cluster. It keeps its own queues and jobs
     Leave {
-        /// Even if the head is away, or jobs are shared with other hosts: their homes then count them as lost
+        /// Even if the head is away, or it has jobs of other hosts, which are then ended and count as lost
         #[arg(long)]
         force: bool,
     },
@@ -70,12 +73,12 @@ pub(crate) fn main(command: Command) -> Result<ExitStatus> {
             return Ok(SUCCESS);
         }
         Command::Init(Entry { name, listen }) => ClusterChange::Init { name, listen },
-        Command::Join { mut token, entry: Entry { name, listen } } => {
+        Command::Join { mut token, entry: Entry { name, listen }, force } => {
             if token == "-" {
                 token = String::from_utf8_lossy(&text::clean(&text::read(Path::new("-"), "the token", TOKEN_BYTES)?))
                     .into();
             }
-            ClusterChange::Join { token, name, listen }
+            ClusterChange::Join { token, name, listen, force }
         }
         Command::Leave { force } => ClusterChange::Leave { force },
     };

@@ -143,7 +143,13 @@ fn carry_out_at_home(session: &mut Session, control: Control, json: bool) -> Res
         } else {
             format!(", and brought back {}", name(&result.revived, result.host))
         };
-        let lingering = if is_lingering { "; what still runs is killed within 5 seconds" } else { "" };
+        let lingering = match is_lingering {
+            true if session.home().cluster_sign().exists() => {
+                "; what still runs is killed within 5 seconds of its host hearing of it"
+            }
+            true => "; what still runs is killed within 5 seconds",
+            false => "",
+        };
         terminal::say(format_args!("{verb} {tasks}{}{revived}{lingering}", name(&result.changed, result.host)));
     } else if result.refused.is_empty() {
         let whose = match session.home().is_shared() && control.jobs.user.is_none() {

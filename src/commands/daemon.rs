@@ -146,7 +146,7 @@ fn print_status(status: &Status) -> io::Result<()> {
         writeln!(out, "cluster  {part}; it listens on {}", cluster.listen)?;
         cluster.trouble.iter().try_for_each(|trouble| writeln!(out, "trouble  {trouble}"))?;
     }
-    writeln!(out, "cpus       {cpus_in_use} of {cpus} in use")?;
+    writeln!(out, "cpus     {cpus_in_use} of {cpus} in use")?;
     writeln!(out, "jobs     {unfinished_jobs} unfinished; finished ones are kept for {keep}")?;
     writeln!(out, "home     {home}\nlog      {log}")?;
     status.trouble.iter().try_for_each(|trouble| writeln!(out, "trouble  {trouble}"))

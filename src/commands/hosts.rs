@@ -82,6 +82,8 @@ pub(crate) fn list(args: Args) -> Result<ExitStatus> {
             HostState::Draining => AnsiColor::Yellow.on_default(),
             HostState::Unreachable => AnsiColor::Red.on_default(),
         };
+        let [cpus, memory, gpus] =
+            if *state == HostState::Unreachable { Default::default() } else { [cpus, memory, gpus] };
         table.add(
             style,
             &[name, state, &cpus, &memory, &gpus, &printable(classes.as_bytes()), &printable(note.as_bytes())],

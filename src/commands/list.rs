@@ -81,7 +81,7 @@ fn job_table(
 ) -> qyard_client::Result<Table> {
     let mut table =
         Table::new(&["ID", "NAME", "USER", "QUEUE", "HOST", "STATE", "PRIO", "CPUS", "TIME", "NOTE", "COMMAND"]);
-    let (now, in_cluster) = (Time::now(), Home::find()?.cluster_sign().exists());
+    let (now, in_cluster) = (Time::now(), is_in_cluster());
     for listing in listings {
         let mut lines = client.list(listing)?;
         while let Some(line) = lines.next_line()? {
@@ -160,7 +160,12 @@ fn list_tasks(session: &mut Session, jobs: Selection, json: bool) -> Result<Exit
     Ok(SUCCESS)
 }
 
+fn is_in_cluster() -> bool {
+    Home::find().is_ok_and(|home| home.cluster_sign().exists())
+}
+
 pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
+    let in_cluster = is_in_cluster();
     let (mut table, now) =
         (Table::new(&["ID", "HOST", "STATE", "TIME", "MEMORY", "ATTEMPT", "NOTE", "LINE"]), Time::now());
     for task in tasks {
@@ -172,7 +177,7 @@ pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
             terminal::style_of(task.state),
             &[
                 &task.id,
-                &task.host.as_deref().unwrap_or_default(),
+                &task.host.as_deref().filter(|_| in_cluster).unwrap_or_default(),
                 &task.state,
                 &time,
                 &memory,
@@ -182,7 +187,7 @@ pub(super) fn task_table(tasks: &[TaskRow]) -> Table {
             ],
         );
     }
-    table.drop_if_all("HOST", &machine::host_name());
+
     table
 }
 

@@ -41,7 +41,7 @@ pub(super) enum Layout {
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitStatus> {
-    let mut session = Session::patient()?;
+    let mut session = if args.follow { Session::patient() } else { Session::new() }?;
     let detail = session.ask(|client| client.job(Target { indices: None, ..args.id }))?;
     let job = detail.job()?;
     anyhow::ensure!(!job.private, "job {} is another user's, so its output is not for you to read", job.row.id);

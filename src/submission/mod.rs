@@ -72,6 +72,8 @@ impl Request {
         let own_program = program.file.as_ref().filter(|file| job.stages() && file.starts_with(folder.as_path()));
         job.stage_in.extend(own_program.map(|file| qyard_model::OutputPattern(file.clone().into())));
         prepare_for_travel(home, &mut job)?;
+        let runs_in_place = |file: &Bytes| program.command.contains(file) && home.cluster_sign().exists();
+        let in_place = program.file.map(Bytes::from).filter(runs_in_place);
         job.environment.splice(..0, inherited_environment(home));
         Ok(Submission {
             key: Some(new_key()?),
@@ -80,6 +82,7 @@ impl Request {
             script_at: program.script_at,
             has_default_shell: program.has_default_shell,
             summary: program.summary,
+            program: in_place,
             umask: Some(machine::umask()),
             input: None,
             queue: options.queue,

@@ -15,6 +15,12 @@ pub(crate) fn prepare_for_travel(home: &Home, job: &mut JobOptions) -> Result<()
     for OutputPattern(path) in job.stage_in.iter_mut().chain(&mut job.stage_out) {
         let within = folder.and_then(|folder| path.as_path().strip_prefix(folder).ok()).unwrap_or(path.as_path());
         ensure!(within.is_relative(), Usage(format!("cannot stage {path}: give a path within the job's folder")));
+        // Or the results would be thrown away with the folder that the job ran in.
+        let is_pattern = path.contains(&b'*') && !path.as_path().exists();
+        ensure!(
+            !is_pattern,
+            Usage(format!("cannot stage {path}: wildcards are not expanded, so name each file or a folder"))
+        );
         *path = Path::new(".")
             .join(within)
             .components()

@@ -66,6 +66,7 @@ fn licences_and_limits_hold_across_hosts() {
     hosts.ok(
         "qyard submit --array 1-12 --resource matlab=1 -c 'mkdir seat; sleep 0.02; rmdir seat || exit 1'; qyard wait 1",
     );
+    hosts.says("on b qyard config set cluster.resource.matlab=2", 1, "--host a");
     hosts.says("qyard submit --resource matlab=2 true", 1, "the cluster has 1 of matlab");
     hosts.ok(&format!("on b qyard queue set cluster per-user.running=2; qyard submit --array 1-5 {GATED}"));
     hosts.explains("2", "allows 2 running jobs for each user, with 2");
@@ -80,6 +81,14 @@ fn a_wide_job_keeps_its_host_and_short_ones_fill_in() {
     hosts.explains("3", "kept for job 2");
     assert!(!hosts.json("qyard why 2 --json")["expected_start"].is_null());
     hosts.ok("touch gate; qyard wait --all");
+}
+
+#[test]
+fn a_maximum_of_the_cluster_queue_is_no_request() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1"]);
+    hosts.ok("qyard queue set cluster max.time=2d max.open-files=500 max.core=1M; on b qyard queue set batch max.time=1h max.open-files=100");
+    assert_eq!(hosts.ok("timeout 30 qyard run -c 'ulimit -n; ulimit -c'"), "100\n1024");
+    hosts.says("qyard queue set cluster max.time=200ms; qyard run sleep 600", 143, "time limit");
 }
 
 #[test]
@@ -239,7 +248,9 @@ fn a_host_that_comes_back_without_its_jobs_has_lost_them() {
     hosts.ok(&format!("qyard submit {GATED}"));
     hosts.reaches("2", "running");
     hosts.kill("b");
-    hosts.ok("mv state-b reinstalled; on b qyard cluster join --name b $(qyard cluster invite)");
+    let join = "on b qyard cluster join --name b $(qyard cluster invite)";
+    hosts.says(&format!("mv state-b reinstalled; {join}"), 1, "`qyard host forget b`");
+    hosts.ok(&format!("qyard host forget b; {join}"));
     hosts.reaches("2", "failed host_lost");
     assert_eq!(hosts.ok("qyard run -c 'echo $QYARD_HOST'"), "b");
 }

@@ -22,6 +22,9 @@ fn in_order_takes_the_first_that_admits_the_job() {
     );
     assert_eq!(hosts.hosts_of("1-2") + &hosts.ok("qyard logs 1"), "bcsmall 1");
     assert!(hosts.ok("qyard show 1").contains("routed: from pipe to small@b"));
+    hosts.ok("on c qyard queue close batch; qyard submit -q pipe --time 1h true");
+    hosts.explains("3", "use --time 1m or less");
+    hosts.ok("qyard modify 3 --time 1m; timeout 30 qyard wait 3");
 }
 
 #[test]

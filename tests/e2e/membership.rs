@@ -1,6 +1,6 @@
 //! Joining and leaving, certificates and roles, and whose user is whose.
 
-use std::io::Write;
+use std::io::{Read, Write};
 
 use crate::hosts::Hosts;
 use crate::lab::lab;
@@ -30,7 +30,7 @@ fn a_token_works_once_and_only_in_time() {
     ["b", "c"].iter().for_each(|name| hosts.start(name, "qyard serve --name b"));
     hosts.ok("qyard cluster invite > token; qyard cluster invite --expires 1s --json > brief; fold -w 40 token | sed 's/$/\\r/' | on b qyard cluster join -");
     hosts.says("on c qyard cluster join --name c $(cat token)", 1, "has been used");
-    hosts.logs("a", "refused a host at 127.0.0.1");
+    hosts.logs("a", "refused a request from 127.0.0.1: the token has been used");
     hosts.says("on c qyard cluster join $(head -c 70 token)", 1, "not a whole token");
     let brief = hosts.json("cat brief");
     until("it has expired", || jiff::Timestamp::now() > brief["expires_at"].as_str().unwrap().parse().unwrap());
@@ -64,6 +64,21 @@ fn a_forgotten_hosts_certificate_is_refused() {
     hosts.logs("c", "revoked");
     hosts.ok("on b qyard cluster leave");
     hosts.join("b");
+    hosts.ok("on b qyard hosts");
+}
+
+#[test]
+fn a_forgotten_host_ends_what_it_runs_and_starts_nothing_more() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1"]);
+    hosts.ok("qyard queue create pipe destinations=batch@b; qyard submit -q pipe -c 'echo $$ > pid; sleep 600'; qyard submit -q pipe touch ran");
+    let pid = hosts.pid_in("pid");
+    hosts.reaches("2", "queued");
+
+    hosts.kill("b");
+    hosts.ok("qyard host forget b");
+    hosts.start("b", "qyard serve --name b --cpus 2");
+    until("it is ended", || crate::yard::process_state(pid).is_none());
+    hosts.ok("on b qyard run -q batch true; [ ! -e ran ]; on b qyard cluster leave");
 }
 
 #[test]
@@ -97,10 +112,35 @@ fn strangers_are_refused_and_logged() {
     let address = hosts.host("a")["address"].as_str().unwrap().to_owned();
     std::net::TcpStream::connect(&address).unwrap().write_all(b"GET /v1/hosts HTTP/1.1\r\n\r\n").unwrap();
     hosts.logs("a", "refused a connection from 127.0.0.1");
+    let idle: Vec<_> = (0..300).map(|_| std::net::TcpStream::connect(&address).unwrap()).collect();
+    hosts.ok("on b qyard hosts");
+    drop(idle);
     // The token pins its own head.
     other.start("b", "qyard serve --name b");
     other.says(&format!("on b qyard cluster join $(qyard cluster invite --address {address})"), 1, "certificate");
     hosts.ok("qyard run true");
+}
+
+#[test]
+fn a_user_cannot_have_their_host_speak_for_them_as_a_host() {
+    let hosts = Hosts::new("", &[""]);
+    let mut socket = std::os::unix::net::UnixStream::connect(hosts.path("state-b/run/daemon.sock")).unwrap();
+    let request = "POST /peer/leave HTTP/1.1\r\nqyard-host: a\r\nconnection: close\r\ncontent-length: 4\r\n\r\ntrue";
+    let mut answer = String::new();
+    socket.write_all(request.as_bytes()).and_then(|()| socket.read_to_string(&mut answer)).unwrap();
+    assert!(answer.starts_with("HTTP/1.1 403") && hosts.host("b")["state"] == "up", "{answer}");
+}
+
+#[test]
+fn a_host_with_unfinished_jobs_joins_only_when_told_to() {
+    let hosts = Hosts::new("", &[]);
+    hosts.start("b", "qyard serve --name b");
+    hosts.says(
+        "on b qyard submit --hold true; qyard cluster invite > token; on b qyard cluster join $(cat token)",
+        1,
+        "--force",
+    );
+    hosts.ok("on b qyard cluster join --force $(cat token); qyard release 1.b; qyard wait 1.b");
 }
 
 #[test]
@@ -162,7 +202,9 @@ fn a_user_has_the_same_rights_from_any_host() {
     assert_eq!(hosts.show("1")["user"], "alice");
     hosts.says("on b as otto qyard logs 1", 1, "another user's");
     hosts.says("on b qyard submit true", 1, "never taken on trust");
-    hosts.says("on b qyard cancel 1", 1, "never taken on trust");
+    ["cancel 1", "wait --all"]
+        .iter()
+        .for_each(|command| hosts.says(&format!("on b qyard {command}"), 1, "never taken on trust"));
     assert_eq!(hosts.json("on b qyard show 1 --json")["private"], true);
     hosts.says("on b as alice qyard host drain b", 1, "only an operator");
     hosts.says("as mary qyard cluster invite", 1, "only root");

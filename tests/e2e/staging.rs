@@ -97,3 +97,72 @@ fn what_cannot_be_delivered_is_kept_and_its_owner_told_where() {
     );
     until("the owner is mailed", || hosts.read("mail").replace("=\r\n", "").contains("kept on host b"));
 }
+
+#[test]
+fn an_array_that_never_starts_leaves_its_file_alone() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1"]);
+    hosts.ok("on b qyard queue close batch; echo precious > all; qyard submit --array 1-2 -o all true");
+    hosts.explains("1", "queue batch is closed");
+    assert_eq!(hosts.ok("qyard cancel 1; cat all"), "precious");
+}
+
+/// Has `b` stage the job's files even without a folder of its own: the one that it sees is no longer the one submitted in.
+fn staged(hosts: &Hosts, folder: &str, submission: &str) -> String {
+    hosts.ok(&format!("cd {folder}; id=$(qyard submit --hold {submission}); cd ..; mv {folder} old; cp -a old {folder}; chmod -R u+w old; rm -r old; qyard release $id; echo $id"))
+}
+
+#[test]
+fn staging_keeps_modes_and_lets_no_link_lead_out() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1 --scratch ."]);
+    hosts.ok("mkdir -p work/ref elsewhere; echo basis > work/ref/set; chmod -R a-w work/ref");
+    let job = "mkdir -m 700 out; cp -r ref out; ln -s ref/set out/near; ln -s $HOME/elsewhere out/far; pwd";
+    hosts.ok(&format!("qyard wait {}", staged(&hosts, "work", &format!("--stage-in ref --stage-out out -c '{job}'"))));
+    assert!(
+        hosts.ok("qyard logs 1").contains("qyard-work-") && hosts.ok("qyard show 1").contains("their folder: out/far")
+    );
+    assert_eq!(
+        hosts.ok("cd work; stat -c %a out; cat out/near; ls -A . out | xargs"),
+        "700\nbasis\n.: out ref out: near ref"
+    );
+    hosts.ok("chmod -R u+w work");
+}
+
+#[test]
+fn a_file_that_cannot_be_written_repeats_no_output_and_holds_up_nobody() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1"]);
+    hosts.ok("mkdir work; mkfifo work/fifo; on b qyard queue create net deliver-to=a transfers=1 retry-every=100ms");
+    hosts.reaches(
+        &staged(&hosts, "work", "--array 1-2 -o all -e fifo -c 'echo $QYARD_TASK_ID'"),
+        "failed not_delivered",
+    );
+    assert_eq!(hosts.ok("sort work/all"), "1\n2");
+
+    hosts.ok("mkdir other; on b qyard queue pause net");
+    hosts.reaches(&staged(&hosts, "other", "-o one echo kept"), "staging");
+    hosts.ok("qyard cancel 2");
+    hosts.reaches("2", "failed not_delivered");
+    assert_eq!(hosts.ok("qyard logs 2"), "kept");
+}
+
+#[test]
+fn what_a_task_has_not_changed_is_not_brought_back() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 3 --scratch ."]);
+    hosts.ok("mkdir work; cd work; for n in 1 2 3; do echo old > r.$n; done; touch same");
+    let job = "-c 'echo new > r.$QYARD_TASK_ID; touch ../at.$QYARD_TASK_ID; until [ $(ls ../at.* | wc -l) = 3 ]; do sleep 0.01; done'";
+    hosts.ok(&format!(
+        "qyard wait {}",
+        staged(&hosts, "work", &format!("--array 1-3 --stage-in . --stage-out . --stage-out same {job}"))
+    ));
+    assert_eq!(hosts.ok("cd work; cat r.*; ls -A | xargs"), "new\nnew\nnew\nr.1 r.2 r.3 same");
+    assert!(!hosts.ok("qyard show 1").contains("made no"));
+    hosts.says("qyard submit --stage-out 'r*' true", 2, "wildcards");
+}
+
+#[test]
+fn a_host_that_lacks_the_program_is_passed_over() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1"]);
+    hosts.write_program("job.sh", "true");
+    hosts.ok("qyard submit --hold ./job.sh; mv job.sh away; qyard release 1");
+    hosts.explains("1", "it lacks the program");
+    hosts.ok("mv away job.sh; qyard wait 1");
+}

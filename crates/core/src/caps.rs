@@ -78,7 +78,8 @@ impl Tabs {
 
     pub(crate) fn describe(&self, tab: Tab) -> String {
         let cap = self.cap(tab);
-        format!("{cap}, with {} now", cap.measure.describe(self.taken(tab).unsigned_abs()))
+        let taken = cap.measure.describe(self.taken(tab).unsigned_abs());
+        format!("{cap}, with {taken} {}", if cap.is_of_cluster { "in use" } else { "now" })
     }
 
     /// The narrowest that has no room for another task.

@@ -232,7 +232,7 @@ impl Core {
             && !entry.job.paused
             && entry.parked == 0
             && !self.dependencies.blocks(entry.job.id)
-            && !self.guests.is_closed(entry.job.id)
+            && self.guests.may_start(entry.job.id)
     }
 
     /// Whether a further task of the job may be given a lane.

@@ -141,6 +141,8 @@ pub struct Core {
     effects: Vec<Effect>,
 }
 
+/// The most that a driver gives a core before it commits. On a busy head, a larger batch rewrites the same pages less often.
+pub const INPUTS_PER_TURN: usize = 16_384;
 const MIN_HORIZON: Duration = Duration::from_millis(50);
 
 impl Core {

@@ -65,6 +65,9 @@ impl Core {
             self.steer(span);
         }
         self.open(&Gate::Reserved);
+        if self.routes.refused.contains_key(&id) {
+            self.routes.try_soon(id);
+        }
         self.note(now, id, EventKind::Modified, None, by);
         self.touch(now, id);
         Ok(())

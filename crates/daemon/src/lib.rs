@@ -75,12 +75,15 @@ async fn run(home: Home, mode: Mode, open_files: Option<u64>) -> anyhow::Result<
 
     // First, while this process is still the only one in its cgroup.
     let cgroups = qyard_host::cgroup::discover();
-    let setup = set_up(&home, &mode, &mut store).await?;
-    let name = setup.record.host_name.clone().unwrap_or_else(machine::host_name);
+    let record = mode.options.iter().fold(Record::load(&store), Record::served_with);
+    let name = record.host_name.clone().unwrap_or_else(machine::host_name);
     let standing = cluster::Standing::new(cluster::Record::load(&store), name)?;
-    if let Some(given) = mode.options.and_then(|options| options.name).filter(|given| *given != standing.name) {
+    if let Some(given) =
+        mode.options.as_ref().and_then(|options| options.name.as_ref()).filter(|given| **given != standing.name)
+    {
         bail!("this host is {} to its cluster; leave that before naming it {given}", standing.name);
     }
+    let setup = set_up(&home, &mode, record, &mut store).await?;
     let (site, inbox) = Site::new(home, setup, standing, cgroups, open_files);
     let site = Arc::new(site);
 
@@ -117,8 +120,7 @@ fn served_shared(home: &Home) -> String {
     )
 }
 
-async fn set_up(home: &Home, mode: &Mode, store: &mut Store) -> anyhow::Result<Setup> {
-    let mut record = mode.options.iter().fold(Record::load(store), Record::served_with);
+async fn set_up(home: &Home, mode: &Mode, mut record: Record, store: &mut Store) -> anyhow::Result<Setup> {
     ensure!(mode.is_shared || !record.is_shared, served_shared(home));
     record.is_shared = mode.is_shared;
     let setup = Setup::new(record, home, None).await.map_err(|problems| anyhow!("{}", problems[0]))?;

@@ -52,7 +52,7 @@ pub enum Task {
         paths: Vec<Bytes>,
         may_be_missing: bool,
     },
-    /// Takes one, and gives the names of the paths that it lacked.
+    /// Takes one, and gives a remark if anything was missing or left out.
     Unpack {
         folder: Bytes,
         paths: Vec<Bytes>,
@@ -130,8 +130,16 @@ pub fn main() -> io::Result<()> {
         Task::Unpack { folder, paths, is_new, umask } => {
             is_new.then(|| staging::make_work_folder(folder.as_path())).transpose()?;
             set_umask(umask);
-            let missing = staging::unpack(input, folder.as_path(), &paths)?;
-            begin()?.write_all(missing.iter().map(Bytes::to_string).collect::<Vec<_>>().join(", ").as_bytes())
+            let found = staging::unpack(input, folder.as_path(), &paths, !is_new)?;
+            let remarks =
+                ["the job made no", "left out, as links that lead out of their folder:"].into_iter().zip(found);
+            let remarks = remarks.filter(|(_, paths)| !paths.is_empty());
+            let remarks: Vec<_> = remarks
+                .map(|(what, paths)| {
+                    format!("{what} {}", Vec::from_iter(paths.iter().map(Bytes::to_string)).join(", "))
+                })
+                .collect();
+            begin()?.write_all(remarks.join("; ").as_bytes())
         }
         Task::Write { path, append, umask } => {
             set_umask(umask);

@@ -31,6 +31,6 @@ pub fn watch_for_silence(connection: impl AsFd, is_impatient: bool) -> io::Resul
     sockopt::set_tcp_keepidle(&connection, PROBE_EVERY)?;
     sockopt::set_tcp_keepintvl(&connection, PROBE_EVERY)?;
     sockopt::set_tcp_keepcnt(&connection, PROBES)?;
-    let patience = if is_impatient { PROBE_EVERY * (PROBES + 1) } else { Duration::ZERO };
+    let patience = if is_impatient { PROBE_EVERY * PROBES } else { Duration::ZERO };
     Ok(sockopt::set_tcp_user_timeout(&connection, patience.as_millis() as u32)?)
 }

@@ -62,18 +62,32 @@ pub fn adopt(home: &Home, from: AttemptId, id: AttemptId, stream: Stream) -> io:
     }
 }
 
-/// Says whether it is the first to ask, of all that are about to write the file which an array's tasks share.
-pub fn is_first_to_write(home: &Home, job: JobId, stream: Stream) -> io::Result<bool> {
-    let mut witness = open_witness(home, job, stream)?;
-    let is_first = witness.metadata()?.len() == 0;
-    if is_first { io::Write::write_all(&mut witness, b"+").map(|()| true) } else { Ok(false) }
-}
+/// A file that, once it is not empty, says that something has been done for a job which must not be done twice.
+pub struct Witness(PathBuf);
 
-/// The file that tells an array's tasks whether one of them has emptied the output that they share.
-pub(crate) fn open_witness(home: &Home, job: JobId, stream: Stream) -> io::Result<File> {
-    let path = folder_of(home, job).join(format!("{job}.emptied-{}", extension(stream)));
-    create_folders(&folder_of(home, job))?;
-    File::options().append(true).create(true).open(&path).doing("open", &path)
+impl Witness {
+    /// That the file which an array's tasks share has been emptied.
+    pub fn of_emptying(home: &Home, job: JobId, stream: Stream) -> Self {
+        Self(folder_of(home, job).join(format!("{job}.emptied-{}", extension(stream))))
+    }
+
+    /// That what another host had of the attempt's stream has been dealt with.
+    pub fn of_delivery(home: &Home, id: AttemptId, stream: Stream) -> Self {
+        Self(path(home, id, stream).with_added_extension("done"))
+    }
+
+    pub fn has_seen(&self) -> bool {
+        self.0.metadata().is_ok_and(|found| found.len() > 0)
+    }
+
+    pub fn record(&self) -> io::Result<()> {
+        self.open()?.set_len(1).doing("write", &self.0)
+    }
+
+    pub(crate) fn open(&self) -> io::Result<File> {
+        create_folders(self.0.parent().unwrap_or(&self.0))?;
+        File::options().append(true).create(true).open(&self.0).doing("open", &self.0)
+    }
 }
 
 /// Where an attempt writes during its first moments.

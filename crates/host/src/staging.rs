@@ -1,27 +1,33 @@
 //! Copying a job's files between hosts, with their owner's rights. Nothing is put in place before
 //! the whole of it has arrived unchanged.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Component, Path, PathBuf};
 
 use qyard_model::{Bytes, FolderId};
 use rustix::fs::Access;
 
 use crate::seal::{Sealer, Unsealer};
-use crate::{Doing, home, machine};
+use crate::{Doing, home, machine, scratch};
 
 const RECEIVING: &str = ".qyard-receiving-";
+/// In a work folder, how each file was when it had been staged in. In an archive, which of the named paths still are so.
+const UNCHANGED: &str = ".qyard-receiving-unchanged";
 const PIECE_BYTES: usize = 256 << 10;
 
-/// Of a folder that the caller can enter.
+/// Of a folder that the caller can enter, or of a file.
 pub fn folder_id(folder: &Path) -> io::Result<FolderId> {
-    let found = fs::metadata(folder.join("."))?;
-    rustix::fs::access(folder, Access::EXEC_OK)?;
+    let found = fs::metadata(folder)?;
+    rustix::fs::access(folder, if found.is_dir() { Access::EXEC_OK } else { Access::EXISTS })?;
+    let born =
+        found.created().ok().and_then(|at| at.duration_since(std::time::UNIX_EPOCH).ok()).map(|since| since.as_secs());
     Ok(FolderId {
         inode: found.ino(),
+        born,
         is_on_network: home::is_on_network(folder),
         disk: (machine::boot_id()?, found.dev()),
     })
@@ -51,53 +57,140 @@ fn contents(folder: &Path, paths: impl Iterator<Item = PathBuf>) -> io::Result<V
     Ok(found)
 }
 
-/// Writes a sealed archive. `begin` is called once it is known that all can be read.
+/// Any change to a file changes this.
+fn stamp(folder: &Path, path: &Path) -> Option<Vec<u8>> {
+    let found = folder.join(path).symlink_metadata().ok().filter(|found| !found.is_dir())?;
+    let times = [found.mtime(), found.mtime_nsec(), found.ctime(), found.ctime_nsec()];
+    let path = path.components().filter(|part| *part != Component::CurDir).collect::<PathBuf>();
+    Some([format!("{} {} {times:?} ", found.ino(), found.len()).as_bytes(), path.as_os_str().as_bytes()].concat())
+}
+
+fn joined(items: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
+    items.flat_map(|item| item.into_iter().chain([0])).collect()
+}
+
+fn read_unchanged(folder: &Path) -> BTreeSet<Vec<u8>> {
+    let list = folder.join(UNCHANGED);
+    let list = list.symlink_metadata().is_ok_and(|found| found.is_file()).then(|| fs::read(list).ok()).flatten();
+    list.unwrap_or_default().split(|byte| *byte == 0).map(Into::into).collect()
+}
+
+/// Writes a sealed archive. What was staged in and has not changed is left out, or it could replace a newer
+/// file of another task's. `begin` is called once it is known that all can be read.
 pub(crate) fn pack<W: Write>(
     folder: &Path,
     paths: &[Bytes],
     may_be_missing: bool,
     begin: impl FnOnce() -> io::Result<W>,
 ) -> io::Result<()> {
+    fs::metadata(folder).doing("read", folder)?;
     let wanted =
         paths.iter().map(|path| path.as_path().to_owned()).filter(|path| !may_be_missing || folder.join(path).exists());
-    let entries = contents(folder, wanted)?;
+    let staged_in = if may_be_missing { read_unchanged(folder) } else { BTreeSet::new() };
+    let is_unchanged =
+        |path: &Path| !staged_in.is_empty() && stamp(folder, path).is_some_and(|stamp| staged_in.contains(&stamp));
+    let mut entries = contents(folder, wanted)?;
+    entries.retain(|(path, _)| !is_unchanged(path));
     let mut archive = tar::Builder::new(BufWriter::with_capacity(PIECE_BYTES, Sealer::new(begin()?)));
+    let (unchanged, mut header) = (
+        joined(paths.iter().filter(|path| is_unchanged(path.as_path())).map(|path| path.0.clone())),
+        tar::Header::new_gnu(),
+    );
+    header.set_size(unchanged.len() as u64);
+    header.set_mode(0o600);
+    archive.append_data(&mut header, UNCHANGED, &unchanged[..])?;
     for (path, is_link) in entries {
-        archive.follow_symlinks(!is_link);
-        archive.append_path_with_name(folder.join(&path), &path).doing("read", &folder.join(&path))?;
+        append(&mut archive, &folder.join(&path), &path, is_link).doing("read", &folder.join(&path))?;
     }
     archive.into_inner()?.into_inner()?.finish()
 }
 
-/// Takes only `paths` out of a sealed archive, and returns those that it did not have.
-pub(crate) fn unpack(source: impl Read, folder: &Path, paths: &[Bytes]) -> io::Result<Vec<Bytes>> {
+/// A file is taken at the size that it has now, even if it grows meanwhile.
+fn append(archive: &mut tar::Builder<impl Write>, whole: &Path, name: &Path, is_link: bool) -> io::Result<()> {
+    let (found, mut header) =
+        (if is_link { whole.symlink_metadata() } else { whole.metadata() }?, tar::Header::new_gnu());
+    header.set_metadata(&found);
+    // Or the copy could be neither moved into place nor removed.
+    header.set_mode(found.mode() | if found.is_dir() { 0o700 } else { 0o400 });
+    if is_link {
+        return archive.append_link(&mut header, name, fs::read_link(whole)?);
+    } else if found.is_dir() {
+        return archive.append_data(&mut header, name, io::empty());
+    }
+    let mut content = File::open(whole)?.take(found.len());
+    archive.append_data(&mut header, name, &mut content)?;
+    if content.limit() == 0 { Ok(()) } else { Err(io::Error::other("it has shrunk meanwhile")) }
+}
+
+/// Where an archive is unpacked before anything is put in place.
+struct Porch(PathBuf);
+
+impl Drop for Porch {
+    fn drop(&mut self) {
+        scratch::remove_own(&self.0);
+    }
+}
+
+/// Takes only `paths` out of a sealed archive. Returns those that it lacked, and the links that it left
+/// out: into a user's own folder, another host must not bring one that a later write could leave it by.
+pub(crate) fn unpack(
+    source: impl Read,
+    folder: &Path,
+    paths: &[Bytes],
+    is_users_own: bool,
+) -> io::Result<[Vec<Bytes>; 2]> {
     let porch = tempfile::Builder::new().prefix(RECEIVING).tempdir_in(folder).doing("write in", folder)?;
+    let Porch(inside) = &Porch(porch.keep().canonicalize()?);
     let mut archive = tar::Archive::new(io::BufReader::with_capacity(PIECE_BYTES, Unsealer::new(source)));
-    archive.unpack(porch.path()).map_err(|error| {
+    archive.unpack(inside).map_err(|error| {
         let cause = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
         io::Error::other(format!("cannot write in {}: {}", folder.display(), cause.unwrap_or(&error)))
     })?;
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
-    // A link on the way could lead out of the porch, to files that were never sent.
-    let inside = porch.path().canonicalize()?;
-    let has_come =
-        |path: &&Bytes| inside.join(path.as_path()).canonicalize().is_ok_and(|real| real.starts_with(&inside));
-    let (come, missing): (Vec<_>, Vec<_>) = paths.iter().partition(has_come);
-    for (path, _) in contents(&inside, come.into_iter().map(|path| path.as_path().to_owned()))? {
+    // What is named is never sent as a link, nor through one.
+    let has_come = |path: &&Bytes| {
+        inside.join(path.as_path()).canonicalize().is_ok_and(|real| real == inside.join(path.as_path()))
+    };
+    let unchanged = read_unchanged(inside);
+    let (come, missing): (Vec<_>, Vec<_>) =
+        paths.iter().filter(|path| !unchanged.contains(&path.0)).partition(has_come);
+    let (mut left_out, mut changed) = (Vec::new(), BTreeSet::new());
+    let leads_down = |link: &Path| {
+        fs::read_link(link)
+            .is_ok_and(|to| to.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)))
+    };
+    for (path, is_link) in contents(inside, come.into_iter().map(|path| path.as_path().to_owned()))? {
         let (from, to) = (inside.join(&path), folder.join(&path));
         // One path may lie within another, and have been moved already.
-        let Ok(kind) = from.symlink_metadata().map(|found| found.file_type()) else { continue };
-        let parent = if kind.is_dir() { &to } else { to.parent().unwrap_or(folder) };
-        fs::create_dir_all(parent).doing("create", parent)?;
-        if kind.is_file() {
-            File::open(&from)?.sync_all().doing("write", &to)?;
+        let Ok(found) = from.symlink_metadata() else { continue };
+        let parent = to.parent().filter(|_| to != folder).unwrap_or(folder);
+        if changed.insert(parent.to_owned()) {
+            fs::create_dir_all(parent).doing("create", parent)?;
         }
-        if !kind.is_dir() {
+        if is_link && is_users_own && !leads_down(&from) {
+            left_out.extend((fs::read_link(&to).ok() != fs::read_link(&from).ok()).then(|| path.into()));
+        } else if found.is_dir() {
+            fs::DirBuilder::new()
+                .recursive(true)
+                .mode(found.mode() & 0o777)
+                .create(to.components().as_path())
+                .doing("create", &to)?;
+        } else {
+            (!is_link && is_users_own).then(|| File::open(&from)?.sync_all()).transpose().doing("write", &to)?;
             fs::rename(&from, &to).doing("write", &to)?;
         }
-        File::open(parent).and_then(|parent| parent.sync_all()).doing("write in", parent)?;
     }
-    Ok(missing.into_iter().cloned().collect())
+    if !is_users_own {
+        let all = contents(folder, [PathBuf::from(".")].into_iter())?;
+        fs::write(folder.join(UNCHANGED), joined(all.iter().filter_map(|(path, _)| stamp(folder, path))))
+            .doing("write in", folder)?;
+    }
+    // The sender deletes its copy once it is told that this is done.
+    changed
+        .iter()
+        .filter(|_| is_users_own)
+        .try_for_each(|parent| File::open(parent)?.sync_all().doing("write in", parent))?;
+    Ok([missing.into_iter().cloned().collect(), left_out])
 }
 
 /// A job's own folder on a host that does not share the one that it was submitted in.
@@ -120,10 +213,15 @@ pub(crate) fn write_output(source: impl Read, path: &Path, append: bool) -> io::
     let mut whole = tempfile::tempfile_in(folder).doing("write in", folder)?;
     io::copy(&mut io::BufReader::with_capacity(PIECE_BYTES, Unsealer::new(source)), &mut whole).doing("write", path)?;
     whole.rewind()?;
-    let mut file =
-        File::options().create(true).write(true).append(append).truncate(!append).open(path).doing("write", path)?;
-    // So that the output of one task stays together. Not every file system has locks.
-    let _ = file.lock();
+    let mut file = File::options()
+        .create(true)
+        .write(true)
+        .append(append)
+        .truncate(!append)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+        .doing("write", path)?;
+
     io::copy(&mut whole, &mut file).doing("write", path)?;
     if file.metadata()?.is_file() { file.sync_all().doing("write", path) } else { Ok(()) }
 }

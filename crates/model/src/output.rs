@@ -24,12 +24,12 @@ pub struct OutputPattern(pub Bytes);
 impl OutputPattern {
     pub fn check(&self) -> Result<(), Refusal> {
         if self.0.is_empty() || self.0.ends_with(b"/") {
-            return Err(Refusal::invalid(format!("the output path '{}' does not name a file", self.0)));
+            return Err(Refusal::invalid(format!("the path '{}' does not name a file", self.0)));
         }
         let rest = self.0.replace("{id}", "").replace("{task}", "").replace("{name}", "");
         if rest.find_byte(b'{').is_some_and(|open| rest[open..].contains(&b'}')) {
             let known = "the placeholders are {id}, {task} and {name}";
-            return Err(Refusal::invalid(format!("cannot fill in the output path '{}': {known}", self.0)));
+            return Err(Refusal::invalid(format!("cannot fill in the path '{}': {known}", self.0)));
         }
         Ok(())
     }

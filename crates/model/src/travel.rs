@@ -4,7 +4,7 @@ use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, HostId, HostName, JobId, OutputPattern, Refusal, Stream, limits};
+use crate::{Bytes, HostId, HostName, JobId, Limits, OutputPattern, Refusal, Stream, limits};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -14,6 +14,8 @@ pub struct Travel {
     /// The host that it was submitted on, as its home calls it. Its paths are that host's.
     pub source: HostId,
     pub landmarks: Vec<Landmark>,
+    /// The file that it runs in place, which a host must have.
+    pub program: Option<Bytes>,
     /// Within the job's folder.
     pub stage_in: Vec<OutputPattern>,
     pub stage_out: Vec<OutputPattern>,
@@ -30,6 +32,8 @@ pub struct Landmark {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FolderId {
     pub inode: u64,
+    /// In seconds, where the file system tells.
+    pub born: Option<u64>,
     pub is_on_network: bool,
     /// The machine's boot id and the device, which tell only on one machine.
     pub disk: (String, u64),
@@ -38,7 +42,9 @@ pub struct FolderId {
 impl FolderId {
     /// Network file systems show all their clients, and their server, the same inode numbers.
     pub fn is(&self, other: &Self) -> bool {
-        self.inode == other.inode && (self.is_on_network || other.is_on_network || self.disk == other.disk)
+        self.inode == other.inode
+            && self.born.zip(other.born).is_none_or(|(own, other)| own == other)
+            && (self.is_on_network || other.is_on_network || self.disk == other.disk)
     }
 }
 
@@ -50,12 +56,16 @@ pub struct Visit {
     /// The cluster queue that it came from, and that queue's limit on its memory.
     pub queue: Option<String>,
     pub memory_limit: Option<u64>,
+    /// Its maximums, of the limits that the job does not ask for.
+    pub ceilings: Limits,
     /// For each stream: it was to go to a file that this host does not share, so it is kept and sent there.
     pub spooled: [bool; 2],
     /// It runs in a folder of its own, to and from which its files are copied.
     pub is_staged: bool,
     /// Its input or terminal is that of a command on another host.
     pub is_relayed: bool,
+    /// Its array has a common output file, which the home is to empty before any task starts.
+    pub empties_first: bool,
 }
 
 impl Visit {
@@ -85,6 +95,7 @@ impl Travel {
         for Landmark { path, id } in &self.landmarks {
             crate::spec::check_word("a landmark", path, limits::PATH_BYTES - id.disk.0.len().min(limits::PATH_BYTES))?;
         }
+        self.program.iter().try_for_each(|path| crate::spec::check_word("the program", path, limits::PATH_BYTES))?;
         for pattern in self.stage_in.iter().chain(&self.stage_out) {
             crate::spec::check_word("a staged path", &pattern.0, limits::PATH_BYTES)?;
             pattern.check()?;

@@ -1,7 +1,7 @@
 //! The records of custody between hosts: consignments at their home, and guests where they run.
 
 use qyard_model::custody::{Consignment, CustodyChange, CustodySnapshot, Guest, HostRecord, Stage};
-use qyard_model::{Allocation, Demand, HostId, JobId, ShepherdId, Time};
+use qyard_model::{Allocation, Demand, HostId, JobId, ShepherdId, Time, UserId};
 use rusqlite::params;
 
 use crate::rows::Columns;
@@ -17,6 +17,7 @@ pub struct Parcel {
     pub position: u32,
     pub since: Time,
     pub home: HostId,
+    pub owner: UserId,
 }
 
 impl Columns<'_> {
@@ -101,8 +102,9 @@ impl Reader {
 
     /// Up to `limit` that are later than the one numbered `after`.
     pub fn parcels(&self, after: i64, limit: u32) -> Result<Vec<Parcel>> {
-        let sql = "SELECT id, job, position, since, home FROM parcels JOIN guests USING (job)
-            WHERE id > ? ORDER BY id LIMIT ?";
+        let sql = "SELECT parcels.id, job, position, since, home, coalesce(owner, 0)
+            FROM parcels JOIN guests USING (job) LEFT JOIN jobs ON jobs.id = job
+            WHERE parcels.id > ? ORDER BY parcels.id LIMIT ?";
         self.all(sql, (after, limit), |row| {
             Ok(Parcel {
                 number: row.get()?,
@@ -110,6 +112,7 @@ impl Reader {
                 position: row.get()?,
                 since: Time(row.get()?),
                 home: HostId(row.get()?),
+                owner: UserId(row.get()?),
             })
         })
     }

@@ -60,8 +60,9 @@ impl Core {
     }
 
     pub(super) fn take_on_demand(&mut self, now: Time, wish: Wish, job: &Job) -> Result<(), Cause> {
-        // So that those which were taken just before count as running.
+        // So that those which were taken just before count as running, and those which were turned away come first.
         self.schedule(now);
+        self.demand_from_backlogs(now);
         let backlogs = &self.guests.backlogs;
         let awaited = backlogs.by_queue.get(&job.queue).and_then(|backlog| backlog.awaited);
         let is_taken = awaited.is_none_or(|(awaited, _)| awaited == wish) && self.has_room_for(now, job);

@@ -81,6 +81,10 @@ impl Core {
         self.effects.push(Effect::ToHome(home, ToHome::Hello { incarnation: self.guests.incarnation, last_lane }));
         self.guests.reporter.homes.insert(home, Told::default());
         self.guests.reporter.reported_at = None;
+        if self.guests.heard.insert(home) {
+            let waiting = self.guests.of_home(home).map(|(_, job)| job).filter(|job| self.jobs.contains_key(job));
+            waiting.collect::<Vec<_>>().into_iter().for_each(|job| self.review(job));
+        }
     }
 
     pub fn home_lost_contact(&mut self, home: HostId) {

@@ -33,6 +33,8 @@ pub(crate) struct Guests {
     by_lane: BTreeMap<(HostId, ShepherdId), JobId>,
     fences: BTreeMap<HostId, ShepherdId>,
     last_id: i64,
+    /// The homes that have connected since this core was built.
+    heard: BTreeSet<HostId>,
     /// Those that have changed since they were last tended.
     changed: BTreeSet<JobId>,
     staging_in: BTreeSet<JobId>,
@@ -51,8 +53,14 @@ impl Guests {
     }
 
     /// One whose record is lost counts as closed.
-    pub(crate) fn is_closed(&self, job: JobId) -> bool {
+    fn is_closed(&self, job: JobId) -> bool {
         job.is_guest() && self.stays.get(&job).is_none_or(|stay| stay.guest.is_closed)
+    }
+
+    /// A host that has just started may have been given up meanwhile, so it waits for word from the home.
+    pub(crate) fn may_start(&self, job: JobId) -> bool {
+        !job.is_guest()
+            || self.stays.get(&job).is_some_and(|stay| !stay.guest.is_closed && self.heard.contains(&stay.guest.home))
     }
 
     pub(crate) fn deadline(&self) -> Option<Time> {
@@ -123,7 +131,21 @@ impl Core {
         }
         self.guests.reporter.is_drained = hosts.get(&HostId::HERE).is_some_and(|here| here.drained.is_some());
         let homeless = self.guests.stays.values().filter(|stay| !hosts.contains_key(&stay.guest.home));
-        homeless.map(|stay| stay.guest.job).collect::<Vec<_>>().into_iter().for_each(|job| self.settle(now, job));
+        homeless.map(|stay| stay.guest.job).collect::<Vec<_>>().into_iter().for_each(|job| self.expel(now, job));
+    }
+
+    /// The cluster has given this host up, and may be running its guests' tasks elsewhere by now.
+    pub fn expel_guests(&mut self, now: Time) {
+        let foreign =
+            self.guests.stays.values().filter(|stay| stay.guest.home != HostId::HERE && !stay.guest.is_settled);
+        foreign.map(|stay| stay.guest.job).collect::<Vec<_>>().into_iter().for_each(|job| self.expel(now, job));
+    }
+
+    fn expel(&mut self, now: Time, job: JobId) {
+        for (span, _) in self.spans_within(job, Tasks::ALL).collect::<Vec<_>>() {
+            self.steer_guest(now, (job, span.tasks.first), (false, true), None);
+        }
+        self.settle(now, job);
     }
 
     /// Whether any other host's task is here, or its output.

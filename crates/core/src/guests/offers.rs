@@ -71,7 +71,9 @@ impl Core {
         let (account, amounts) = (Some(&*visitor.owner), visitor.payload.spec.amounts(&asked));
         let entrant =
             Entrant { party, is_counted: false, account, settings: &asked, amounts, may_pass_maximums: false };
-        let (queue, settings) = self.land(now, &offer.queue, &entrant)?;
+        let (queue, mut settings) = self.land(now, &offer.queue, &entrant)?;
+        // A maximum of the queue that it comes from holds too.
+        settings.time_limit = settings.time_limit.into_iter().chain(time_limit).min();
         let id = Age::next_guest(JobId(self.last_job), JobId(self.guests.last_id));
         let job = new_job(now, id, Party { queue, ..party }, settings, visitor.fingerprint);
         if offer.manner == Manner::OnDemand {
@@ -249,7 +251,7 @@ impl Core {
         Ok(())
     }
 
-    fn steer_guest(
+    pub(super) fn steer_guest(
         &mut self,
         now: Time,
         (id, position): (JobId, u32),

@@ -216,7 +216,10 @@ impl Core {
             let kind = if is_inward { EventKind::StageInFailed } else { EventKind::NotDelivered };
             self.note(ended_at, id, kind, is_array.then(|| Tasks::one(position)), Some(tame(&remark)));
         }
-        if let Some(run) = run.filter(|_| is_array && next.is_some()) {
+        if result.outcome.exit.is_none() {
+            // A launch that fails is quick, and must not earn the host more tasks.
+            self.home.paces.remove(&id);
+        } else if let Some(run) = run.filter(|_| is_array && next.is_some()) {
             self.home
                 .paces
                 .entry(id)

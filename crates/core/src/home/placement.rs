@@ -116,7 +116,8 @@ impl Core {
             }
         }
         let (_, room) = nearest?;
-        Some(format!("fits no host: it {}", room.whole.misfit(demand, &format!("the nearest, {},", room.name))?))
+        let misfit = room.whole.misfit(demand, &format!("the nearest, {},", room.name))?;
+        Some(format!("fits no host: it {}", misfit.replace("set host.resource", "set cluster.resource")))
     }
 
     pub(crate) fn start_on(&mut self, now: Time, id: JobId, host: HostId, booking: Booking) {

@@ -35,7 +35,9 @@ impl Core {
                  until the host is back or a manager runs `qyard host forget {host}`"
             )),
             Stage::StagingIn => Some(format!("its files are being copied to host {host}")),
-            Stage::StagingOut => Some(format!("it has run, and its files are being brought back from host {host}")),
+            Stage::StagingOut => Some(format!(
+                "it has run, and its files are being brought back from host {host}; that waits while its network queue is paused, or the host that the job was submitted on is away"
+            )),
             _ if job.tally.queued == 0 || !self.is_forwarded(job) => None,
             Stage::Offered => Some(format!("it is being offered to host {host}")),
             Stage::Accepted => Some(format!("it waits on host {host}")),
@@ -72,7 +74,9 @@ impl Core {
         let hindrances = suitable.filter_map(|(host, room)| {
             let refusal = refusals.and_then(|refusals| refusals.reasons.get(&host));
             let passed_over = refusal.map(|why| format!("host {} is passed over, as {why}", room.name));
-            let busy = room.busy_for.get(&shape).map(|why| format!("on host {}, {why}", room.name));
+            let busy = room.busy_for.get(&shape).map(|why| {
+                format!("on host {}, {}", room.name, why.replace("`qyard ", &format!("`qyard --host {} ", room.name)))
+            });
             room.hindrance().or(passed_over).or(busy)
         });
         let mut parts: Vec<_> = hindrances.collect();

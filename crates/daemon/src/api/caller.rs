@@ -8,7 +8,7 @@ use qyard_core::Actor;
 use qyard_host::accounts;
 use qyard_model::api::{HOST_HEADER, Selection};
 use qyard_model::cluster::HostRole;
-use qyard_model::{Account, GroupId, HostId, Refusal, Role, UserId, limits, printable};
+use qyard_model::{Account, GroupId, HostId, JobRef, Refusal, Role, UserId, limits, printable};
 use qyard_store::Filter;
 
 use super::{Answer, Peer, Rejection};
@@ -24,6 +24,8 @@ pub(super) struct Caller {
     pub(super) source: HostId,
     /// They have said that it is for this host, so a plain number is one of its jobs.
     pub(super) names_this_host: bool,
+    /// Why they have no account here, and so no jobs.
+    unmapped: Option<Refusal>,
 }
 
 /// Stands for a user of another host who has no account here, and may see what everybody may.
@@ -40,6 +42,7 @@ impl FromRequestParts<Arc<Site>> for Caller {
     async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Answer<Self> {
         let peer: Peer = *parts.extensions.get().expect("every request is given its peer");
         let config = site.setup().config.clone();
+        let mut unmapped = None;
         let (source, (account, group)) = match peer {
             // The owner gets on even while the directory does not answer.
             Peer::User(user, group) if user == site.owner && (user == UserId::ROOT || !config.has_access_lists) => {
@@ -49,7 +52,8 @@ impl FromRequestParts<Arc<Site>> for Caller {
             _ => {
                 let host = peer.vouched(site, HostRole::Full)?;
                 match Box::pin(Person::from_header(parts.headers.get(PERSON_HEADER))?.map(site, host)).await {
-                    Err(_) if only_looks(parts) => {
+                    Err(refusal) if only_looks(parts) => {
+                        unmapped = Some(refusal);
                         (host, (Arc::new(Account::nameless(NOBODY, GroupId(NOBODY.0))), GroupId(NOBODY.0)))
                     }
                     mapped => (host, mapped?),
@@ -58,7 +62,7 @@ impl FromRequestParts<Arc<Site>> for Caller {
         };
         let role = if account.user == site.owner { Role::Owner } else { config.role(&account) };
         let names_this_host = parts.headers.contains_key(HOST_HEADER);
-        Ok(Self { group: account.group_for(group), actor: Actor { account, role }, source, names_this_host })
+        Ok(Self { group: account.group_for(group), actor: Actor { account, role }, source, names_this_host, unmapped })
     }
 }
 
@@ -91,6 +95,8 @@ impl Caller {
             Some(name) if name == Selection::ALL_USERS => None,
             Some(name) => Some(find_user(site, name).await?),
         };
+        let is_by_id = !selection.ids.is_empty() && selection.ids.iter().all(|id| matches!(id.jobs, JobRef::One(_)));
+        self.unmapped.clone().filter(|_| owner == Some(self.user()) && !is_by_id).map_or(Ok(()), Err)?;
         if owner != Some(self.user()) {
             self.require(role, "do that to other users' jobs")?;
         }

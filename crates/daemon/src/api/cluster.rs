@@ -35,8 +35,14 @@ pub(super) async fn change(
                 member::init(&site, name, listen).await?;
                 edit(&site, &caller, cluster_queue(&site)?, false).await?;
             }
-            ClusterChange::Join { token, name, listen } => {
+            ClusterChange::Join { token, name, listen, force } => {
                 member::check_is_alone(&site)?;
+                if !force && site.ask(Input::Sync).await?.unfinished_jobs > 0 {
+                    return Err(Refusal::conflict(
+                        "this host has unfinished jobs, and their plain ids would then mean jobs of the head, also to \
+                         scripts and commands that are running; let them end, or join with --force",
+                    ));
+                }
                 member::join(&site, &token, name, listen).await?;
             }
             ClusterChange::Leave { force } => {
@@ -134,8 +140,7 @@ pub(super) async fn join(
     Sent(application): Sent<head::Application>,
 ) -> Answer<Json<head::Admission>> {
     let from = peer.address().ok_or_else(|| Refusal::forbidden("that request is only for other hosts"))?;
-    let admission = head::admit(&site, application, from).await;
-    Ok(Json(admission.inspect_err(|refusal| tracing::warn!("refused a host at {from}: {refusal}"))?))
+    Ok(Json(head::admit(&site, application, from).await?))
 }
 
 pub(super) async fn check_in(

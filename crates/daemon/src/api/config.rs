@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use qyard_model::api::{QueueRow, Reconfiguration, Reconfigured};
-use qyard_model::config::{Difference, Document, Edit, Section, items, role_to_set};
+use qyard_model::config::{Difference, Document, Edit, Problem, Section, items, role_to_set};
 use qyard_model::{Refusal, Role, limits};
 
 use super::{Answer, Caller, Sent};
@@ -65,6 +65,18 @@ pub(super) async fn reconfigure(
             }
             None => caller.require(Role::Manager, "create or delete a queue or a complex")?,
         }
+    }
+    let places_jobs = after.queues.values().any(|queue| queue.contains_key("hosts"));
+    for Difference { section, key, .. } in
+        result.differences.iter().filter(|it| it.new.is_some() && site.standing().suffix.is_some())
+    {
+        let is_of_head =
+            |key: &&str| key.starts_with("cluster.") && !(places_jobs && key.starts_with("cluster.resource."));
+        let standing = site.standing();
+        let head = standing.head().and_then(|head| standing.name_of(head)).unwrap_or_default();
+        let problem =
+            |key| Problem::new(section, Some(key), format!("it is a setting of the head, so add --host {head}"));
+        result.problems.extend(key.as_deref().filter(is_of_head).map(problem));
     }
     let is_shared = site.is_shared;
     let mut result = blocking(move || (setup::check(&mut result, is_shared), result).1).await;

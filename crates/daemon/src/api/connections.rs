@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{Method, Request, header};
+use axum::http::{Method, Request, StatusCode, header};
 use axum::response::IntoResponse;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
@@ -89,7 +89,22 @@ async fn serve(site: &Arc<Site>, io: impl Io, peer: Peer, allowance: Option<&All
         let (announced, most) = body_size(&request);
         let answer = async move {
             // What one host has passed on goes no further.
-            let Peer::User(user, group) = peer else { return routes.call(request).await };
+            let Peer::User(user, group) = peer else {
+                // A user's own mistakes are no news, nor is output that has gone home already.
+                let path = request.uri().path().to_owned();
+                let is_routine =
+                    !matches!(peer, Peer::Stranger(_)) && (path.starts_with("/v1/") || path == "/peer/output");
+                return routes.call(request).await.inspect(|answer| {
+                    match (answer.status(), answer.extensions().get::<Refusal>()) {
+                        (StatusCode::NOT_FOUND | StatusCode::CONFLICT, _) if is_routine => {}
+                        (status, Some(refusal)) if status.is_client_error() => peer.log_refusal(refusal),
+                        (status, None) if status.is_client_error() => {
+                            peer.log_refusal(format_args!("{path}: {status}"))
+                        }
+                        _ => {}
+                    }
+                });
+            };
             let answer = match forward::destination(site, &request) {
                 Ok(HostId::HERE) => return routes.call(request).await,
                 Ok(host) => Box::pin(forward::pass_on(site, host, (user, group), request.map(Body::new))).await,
@@ -105,7 +120,9 @@ async fn serve(site: &Arc<Site>, io: impl Io, peer: Peer, allowance: Option<&All
         }
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    let _ = http.auto_date_header(false).max_buf_size(HEAD_BYTES).serve_connection(TokioIo::new(io), service).await;
+    let served =
+        http.auto_date_header(false).max_buf_size(HEAD_BYTES).serve_connection(TokioIo::new(io), service).await;
+    served.err().filter(hyper::Error::is_parse).into_iter().for_each(|error| peer.log_refusal(error));
 }
 
 async fn turn_away(mut stream: UnixStream) -> std::io::Result<()> {

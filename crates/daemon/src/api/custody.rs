@@ -7,17 +7,19 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::{Query, State};
 use qyard_host::errand::Task;
-use qyard_host::output;
+use qyard_host::output::{self, Witness};
 use qyard_model::api::Why;
+use qyard_model::ledger::Job;
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{HostId, Refusal, RefusalKind, ShepherdId, Tasks, limits};
+use qyard_model::{HostId, Refusal, RefusalKind, ShepherdId, Spec, Stream, Tasks, limits};
 use qyard_store::Reader;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio_util::io::SyncIoBridge;
 
 use super::{Answer, Caller, FromHost, Sent, malformed};
+use crate::cluster::dial::{self, Source};
+use crate::cluster::errands;
 use crate::cluster::transfer::{Item, Transfer, staged_paths};
-use crate::cluster::{dial, errands};
 use crate::engine::Input;
 use crate::site::{Site, blocking};
 use crate::views::Subject;
@@ -57,41 +59,74 @@ pub(super) async fn transfer(
         }
     });
     let (Subject { job, spec, .. }, input) = (subject.await?, dial::source_of(body));
-    let (folder, umask, stream) = (spec.folder.clone(), spec.umask, stream.unwrap_or_default());
-    let task = match item {
-        Item::Kept => {
-            // A job is ended a moment after it has passed the limit, and not at it.
-            let most = site.setup().config.keep_per_user.map_or(u64::MAX, |most| most.saturating_mul(2));
-            let kept = blocking(move || output::receive(&site.home, id, stream, SyncIoBridge::new(input), most)).await;
-            return Ok(kept.map(|()| Body::empty()).map_err(|error| Refusal::conflict(error.to_string()))?);
-        }
-        Item::Apology => {
-            site.tell(Input::LeftBehind(Box::new(job), position, errands::words(input).await?));
-            return Ok(Body::empty());
-        }
-        Item::StagedIn => {
-            Task::Pack { folder, paths: staged_paths(&spec, job.id, position, item), may_be_missing: false }
-        }
-        Item::StagedOut => {
-            Task::Unpack { folder, paths: staged_paths(&spec, job.id, position, item), is_new: false, umask }
-        }
-        Item::Relay => Task::RelayNear(spec.input.clone().ok_or_else(|| Refusal::invalid("the job reads no command"))?),
-        Item::Named => {
-            let path = spec
-                .named_file(job.id, position, stream)
-                .ok_or_else(|| Refusal::invalid("the job names no such file"))?;
-            Task::Write { path, append: attempt > 1 || spec.has_common_file(stream), umask }
-        }
-    };
-    let source = spec.travel.map_or(HostId::HERE, |travel| travel.source);
-    let given = errands::run_at(&site, source, (job.owner, job.group), task, input).await.map_err(|refusal| {
-        match refusal.kind {
-            // To the asking host, that kind would mean that this one is away.
-            RefusalKind::Unreachable => Refusal::unavailable(refusal.message),
-            _ => refusal,
-        }
+    // A task of its own, so that what has been done is recorded even if the host hangs up.
+    let work =
+        tokio::spawn(async move { serve(site, (job, spec), id, (item, stream.unwrap_or_default()), input).await });
+    let given = work.await.expect("it neither panics nor is cancelled").map_err(|refusal| match refusal.kind {
+        // To the asking host, that kind would mean that this one is away.
+        RefusalKind::Unreachable => Refusal::unavailable(refusal.message),
+        _ => refusal,
     });
     Ok(dial::body_of(given?))
+}
+
+async fn serve(
+    site: Arc<Site>,
+    (job, spec): (Job, Spec),
+    id: AttemptId,
+    (item, stream): (Item, Stream),
+    mut input: Source,
+) -> Result<Source, Refusal> {
+    let (folder, umask, paths) = (spec.folder.clone(), spec.umask, staged_paths(&spec, job.id, id.position, item));
+    let source = spec.travel.as_ref().map_or(HostId::HERE, |travel| travel.source);
+    let at_source = async |task, input| errands::run_at(&site, source, (job.owner, job.group), task, input).await;
+    let unwritable = |error: std::io::Error| Refusal::conflict(error.to_string());
+    let file = |stream| {
+        spec.named_file(job.id, id.position, stream).ok_or_else(|| Refusal::invalid("the job names no such file"))
+    };
+    match item {
+        Item::StagedIn => return at_source(Task::Pack { folder, paths, may_be_missing: false }, input).await,
+        Item::StagedOut => return at_source(Task::Unpack { folder, paths, is_new: false, umask }, input).await,
+        Item::Relay => {
+            let of_command = spec.input.clone().ok_or_else(|| Refusal::invalid("the job reads no command"))?;
+            return at_source(Task::RelayNear(of_command), input).await;
+        }
+        Item::Kept => {
+            // A job is ended a moment after it has passed the limit, and not at it.
+            let (most, home) =
+                (site.setup().config.keep_per_user.map_or(u64::MAX, |most| most.saturating_mul(2)), site.home.clone());
+            blocking(move || output::receive(&home, id, stream, SyncIoBridge::new(input), most))
+                .await
+                .map_err(unwritable)?;
+        }
+        Item::Named if id.attempt == 1 && !spec.has_common_file(stream) => {
+            at_source(Task::Write { path: file(stream)?, append: false, umask }, input).await?;
+        }
+        Item::Named | Item::Apology => {
+            let (_turn, witness) = (site.cluster.turn_at(job.id).await, Witness::of_delivery(&site.home, id, stream));
+            if witness.has_seen() {
+                tokio::io::copy(&mut input, &mut tokio::io::sink()).await.map_err(unwritable)?;
+            } else if item == Item::Named {
+                at_source(Task::Write { path: file(stream)?, append: true, umask }, input).await?;
+            } else {
+                site.tell(Input::LeftBehind(Box::new(job.clone()), id.position, errands::words(input).await?));
+            }
+            witness.record().map_err(unwritable)?;
+        }
+        Item::Emptying => {
+            let _turn = site.cluster.turn_at(job.id).await;
+            for stream in Stream::BOTH.into_iter().filter(|stream| spec.has_common_file(*stream)) {
+                let witness = Witness::of_emptying(&site.home, job.id, stream);
+                if !witness.has_seen() {
+                    // If it surely did not happen the tasks add to what is there. If it yet may, they have to wait.
+                    let failure = at_source(Task::Empty(file(stream)?), errands::nothing()).await.err();
+                    failure.filter(|refusal| refusal.kind == RefusalKind::Interrupted).map_or(Ok(()), Err)?;
+                    witness.record().map_err(unwritable)?;
+                }
+            }
+        }
+    }
+    Ok(errands::nothing())
 }
 
 /// For the home of a job that was submitted here. The first line is the task, and the rest its input.

@@ -15,12 +15,14 @@ use crate::site::Site;
 pub(super) fn destination<B>(site: &Site, request: &Request<B>) -> Result<HostId, Refusal> {
     let (standing, header) =
         (site.standing(), |name| request.headers().get(name).map(|text| text.to_str().unwrap_or_default()));
+    // The rest is between hosts, and a user must not get this one to vouch for it.
+    let Some(subject) = request.uri().path().strip_prefix("/v1/") else { return Ok(HostId::HERE) };
     if let Some(name) = header(HOST_HEADER) {
         return standing.find(name);
     }
     let Some(head) = standing.head().filter(|head| *head != HostId::HERE) else { return Ok(HostId::HERE) };
     let is_own_queue = header(QUEUE_HEADER).map(|name| site.setup().config.find_queue(Some(name)).is_ok());
-    let is_for_head = match request.uri().path().strip_prefix("/v1/").and_then(|rest| rest.split('/').next()) {
+    let is_for_head = match subject.split('/').next() {
         Some("jobs" | "list" | "control" | "prune" | "wait" | "hosts" | "invitations") => is_own_queue != Some(true),
         Some("config") => request.method() == Method::POST && is_own_queue == Some(false),
         _ => false,

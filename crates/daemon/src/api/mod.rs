@@ -30,7 +30,7 @@ use tokio::sync::mpsc;
 
 use caller::Caller;
 pub(crate) use connections::serve_host;
-pub(crate) use peer::Peer;
+pub(crate) use peer::{Peer, REVOKED};
 
 use crate::engine::Input;
 use crate::site::{Site, blocking};
@@ -133,7 +133,8 @@ impl IntoResponse for Rejection {
             RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             RefusalKind::Unreachable | RefusalKind::Interrupted => StatusCode::BAD_GATEWAY,
         };
-        (status, Json(self.0)).into_response()
+        // The extension is for the log.
+        (status, axum::Extension(self.0.clone()), Json(self.0)).into_response()
     }
 }
 
@@ -148,15 +149,6 @@ impl<T: DeserializeOwned + Send + 'static, S: Sync> FromRequest<S> for Sent<T> {
     type Rejection = Rejection;
 
     async fn from_request(request: Request, _: &S) -> Answer<Self> {
-        let from = request.extensions().get::<Peer>().and_then(|peer| peer.address());
-        Self::read(request).await.inspect_err(|Rejection(refusal)| {
-            from.into_iter().for_each(|from| tracing::warn!("refused a request from {from}: {refusal}"));
-        })
-    }
-}
-
-impl<T: DeserializeOwned + Send + 'static> Sent<T> {
-    async fn read(request: Request) -> Answer<Self> {
         let (announced, most) = connections::body_size(&request);
         limits::check_size("the request", announced.unwrap_or(0), most)?;
         let body = axum::body::to_bytes(request.into_body(), most).await.map_err(malformed)?;

@@ -37,7 +37,8 @@ pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub(crate) type Source = Box<dyn AsyncRead + Send + Unpin>;
-pub(super) type Pool = Mutex<HashMap<HostId, Vec<(Instant, SendRequest<Body>)>>>;
+/// By this host's id too, as a connection from before it left and joined again has its old certificate.
+pub(super) type Pool = Mutex<HashMap<[HostId; 2], Vec<(Instant, SendRequest<Body>)>>>;
 
 pub(crate) fn source_of(body: Body) -> Source {
     Box::new(StreamReader::new(body.into_data_stream().map(|piece| piece.map_err(io::Error::other))))
@@ -124,7 +125,8 @@ pub(super) fn cause_of(error: &(dyn std::error::Error + 'static)) -> String {
 
 /// The answer, whatever its status.
 pub(crate) async fn send(site: &Arc<Site>, host: HostId, request: Request<Body>) -> Result<Response<Body>, Refusal> {
-    let idle = locked(&site.cluster.connections).get_mut(&host).and_then(|idle| {
+    let ends = [site.standing().real_id(HostId::HERE), host];
+    let idle = locked(&site.cluster.connections).get_mut(&ends).and_then(|idle| {
         idle.retain(|(since, sender)| since.elapsed() < IDLE_FOR && !sender.is_closed());
         Some(idle.remove(idle.iter().rposition(|(_, sender)| sender.is_ready())?).1)
     });
@@ -143,7 +145,7 @@ pub(crate) async fn send(site: &Arc<Site>, host: HostId, request: Request<Body>)
         }
     })?;
     let mut pool = locked(&site.cluster.connections);
-    let idle = pool.entry(host).or_default();
+    let idle = pool.entry(ends).or_default();
     idle.extend((idle.len() < IDLE_PER_HOST).then(|| (Instant::now(), sender)));
     Ok(response.map(Body::new))
 }

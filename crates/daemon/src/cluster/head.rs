@@ -105,10 +105,9 @@ pub(crate) async fn invite(
     Ok(Invitation { token: token.await?.to_string(), expires_at })
 }
 
-/// A host that comes under the name of one that is out of contact takes its place: that one has been reinstalled.
 pub(crate) async fn admit(site: &Arc<Site>, application: Application, from: IpAddr) -> Result<Admission, Refusal> {
     let Application { secret, name, public_key, listen, is_shared } = application;
-    let (hosts, life) = (site.ask(Input::Hosts).await?.standings, site.setup().config.cluster.certificate_life);
+    let life = site.setup().config.cluster.certificate_life;
     let is_of_a_kind = is_shared == site.is_shared;
     let admission = amend(site, move |record| {
         let id = std::iter::repeat_with(new_id).find(|id| !id.as_ref().is_ok_and(|id| record.names.contains_key(id)));
@@ -124,13 +123,11 @@ pub(crate) async fn admit(site: &Arc<Site>, application: Application, from: IpAd
             };
             return Err(Refusal::conflict(format!("the cluster is of {kind}")));
         }
-        if let Ok(former) = roster.find(&name) {
-            if hosts.get(&former).is_none_or(|former| former.state != HostState::Unreachable) {
-                return Err(Refusal::conflict(format!(
-                    "the cluster has a host {name}; join with --name, and the same token"
-                )));
-            }
-            roster.members.remove(&former);
+        if roster.find(&name).is_ok() {
+            return Err(Refusal::conflict(format!(
+                "the cluster has a host {name}; join with another --name and the same token, or if this is that host \
+                 reinstalled, after `qyard host forget {name}` on the head"
+            )));
         }
         limits::check_count("the hosts", roster.members.len() + 1, limits::HOSTS)?;
         roster.members.insert(id, Member { name, role, address: reachable_at(listen, from), drained: None });
@@ -181,7 +178,7 @@ pub(crate) async fn check_in(
     let mut standings = site.cluster.standing.subscribe();
     let patience = if certificate.is_some() { Duration::ZERO } else { patience.min(LONGEST_POLL) };
     let _ = tokio::time::timeout(patience, standings.wait_for(|standing| changed(standing).is_some())).await.map(drop);
-    // One that was forgotten meanwhile learns it from its next call.
+    // One that was forgotten meanwhile learns it from its next call, which follows at once.
     Ok(News { roster: changed(&site.standing()).filter(|roster| roster.members.contains_key(&host)), certificate })
 }
 

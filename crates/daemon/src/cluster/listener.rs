@@ -1,5 +1,6 @@
 //! Taking connections from other hosts. No port is open unless this host is in a cluster.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use qyard_model::Refusal;
 use qyard_model::cluster::HostRole;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+
 use tokio::task::AbortHandle;
 use tokio_rustls::TlsAcceptor;
 
@@ -91,11 +92,15 @@ pub(super) async fn keep_listening(site: Arc<Site>) {
 async fn accept_all(site: Arc<Site>, listener: TcpListener) {
     // Whoever calls a host that is still joining waits in the socket's backlog.
     let _ = site.cluster.standing.subscribe().wait_for(|standing| standing.is_in_cluster()).await.map(drop);
-    let strangers = Arc::new(Semaphore::new(STRANGERS.0));
+    let mut strangers = VecDeque::<AbortHandle>::new();
     loop {
-        let turn = strangers.clone().acquire_owned().await;
         match listener.accept().await {
-            Ok((tcp, from)) => drop(tokio::spawn(greet(site.clone(), tcp, from, turn))),
+            Ok((tcp, from)) => {
+                // The oldest makes way, so that idle connections keep no host out.
+                strangers.retain(|stranger| !stranger.is_finished());
+                strangers.push_back(tokio::spawn(greet(site.clone(), tcp, from)).abort_handle());
+                strangers.drain(..strangers.len().saturating_sub(STRANGERS.0)).for_each(|stranger| stranger.abort());
+            }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -104,7 +109,7 @@ async fn accept_all(site: Arc<Site>, listener: TcpListener) {
     }
 }
 
-async fn greet(site: Arc<Site>, tcp: TcpStream, from: SocketAddr, turn: impl Send) {
+async fn greet(site: Arc<Site>, tcp: TcpStream, from: SocketAddr) {
     let standing = site.standing();
     let Some(tls) = &standing.tls else { return };
     let _ = qyard_host::network::watch_for_silence(&tcp, false);
@@ -119,8 +124,7 @@ async fn greet(site: Arc<Site>, tcp: TcpStream, from: SocketAddr, turn: impl Sen
     let holder = session.peer_certificates().and_then(|chain| trust::holder(chain.first()?));
     let peer = holder.map_or(Peer::Stranger(from), |(id, role)| Peer::Host { host: id, role, from: Some(from.ip()) });
     if holder.is_some_and(|(id, _)| standing.member(id).is_some()) {
-        drop(turn);
-        serve(site, Box::new(stream), protocol, peer).await;
+        tokio::spawn(serve(site, Box::new(stream), protocol, peer));
     } else {
         let _ = tokio::time::timeout(STRANGERS.1, serve(site, Box::new(stream), protocol, peer)).await;
     }
@@ -138,7 +142,7 @@ pub(super) fn serve(
             Protocol::Http => api::serve_host(site, io, peer).await,
             Protocol::Custody => match peer.vouched(&site, HostRole::Full) {
                 Ok(home) => channel::attend_home(site, home, io).await,
-                Err(_) => tracing::debug!("no jobs are taken from it"),
+                Err(refusal) => peer.log_refusal(refusal),
             },
         }
     })

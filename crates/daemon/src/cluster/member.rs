@@ -13,6 +13,7 @@ use super::head::{self, Admission, Application, CheckIn, News};
 use super::standing::{Joined, Office};
 use super::token::Token;
 use super::{amend, dial, failed, listener, trust};
+use crate::api::REVOKED;
 use crate::engine::Input;
 use crate::site::{Site, locked};
 
@@ -39,7 +40,11 @@ fn own_name(site: &Site, given: Option<HostName>) -> Result<HostName, Refusal> {
     let name = &site.standing().name;
     // Containers are often named by a number.
     let own = || name.parse().or_else(|_| format!("host-{name}").parse());
-    given.map_or_else(own, Ok).map_err(|refusal| Refusal::invalid(format!("{refusal}; give this host one with --name")))
+    let name = given.map_or_else(own, Ok).and_then(|name| match name.eq_ignore_ascii_case("all") {
+        true => Err(Refusal::invalid("in settings, all stands for every host")),
+        false => Ok(name),
+    });
+    name.map_err(|refusal| Refusal::invalid(format!("{refusal}; give this host one with --name")))
 }
 
 /// Unless told where, on the usual port, or on any if another daemon of this machine has that.
@@ -107,6 +112,8 @@ pub(crate) async fn join(
     let (io, worked, reached) =
         connected.map_err(|why| failed(format!("cannot reach the head that the token names ({why})")))?;
     head_addresses[..=worked].rotate_right(1);
+    // On another machine, loopback is this host itself.
+    head_addresses.retain(|address| reached.ip().is_loopback() || !address.starts_with("127.0.0.1:"));
     let usual_ip = match reached.ip() {
         ip if ip.is_loopback() => ip,
         IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
@@ -130,7 +137,8 @@ pub(crate) async fn leave(site: &Arc<Site>, force: bool) -> Result<(), Refusal> 
     if !force && head == HostId::HERE && hosts.standings.len() > 1 {
         return refuse("the cluster has other hosts, which should leave first");
     }
-    if !force && (hosts.has_guests || hosts.has_consignments) {
+    let is_revoked = locked(&site.cluster.head_trouble).as_ref().is_some_and(|trouble| trouble.contains(REVOKED));
+    if !force && !is_revoked && (hosts.has_guests || hosts.has_consignments) {
         return refuse(&format!(
             "it shares unfinished jobs with other hosts; `qyard host drain {}` lets them end",
             standing.name
@@ -187,11 +195,15 @@ pub(super) async fn keep_in_touch(site: Arc<Site>) {
         // After a failure the first answer comes at once, so that it is known that all is well again.
         let patience = if pause > RETRY_EVERY.0 { Duration::ZERO } else { CHECK_IN_EVERY };
         let result = tokio::select! {
-            result = check_in(&site, joined, head, patience) => result,
-            _ = standings.changed() => continue,
-            _ = setups.changed() => continue,
-        };
+        biased;
+        _ = standings.changed() => continue,
+                   result = check_in(&site, joined, head, patience) => result,
+                   _ = setups.changed() => continue,
+               };
         let trouble = result.err().map(|refusal| refusal.message);
+        if trouble.as_ref().is_some_and(|trouble| trouble.contains(REVOKED)) {
+            site.tell(Input::Revoked);
+        }
         if std::mem::replace(&mut *locked(&site.cluster.head_trouble), trouble.clone()) != trouble {
             tracing::warn!("{}", trouble.as_deref().unwrap_or("the head answers again"));
         }

@@ -14,14 +14,14 @@ mod token;
 pub(crate) mod transfer;
 mod trust;
 
-use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, Weak};
 
 use qyard_model::{HostId, JobId, Refusal};
 use tokio::sync::{broadcast, watch};
 
 use crate::engine::Input;
-use crate::site::Site;
+use crate::site::{Site, locked};
 pub(crate) use standing::{Record, Standing};
 
 pub(crate) struct Cluster {
@@ -40,11 +40,10 @@ pub(crate) struct Cluster {
     head_connections: watch::Sender<u32>,
     /// How often the core has been rebuilt. Also told of each commit that has left parcels.
     pub(crate) parcels: watch::Sender<u64>,
-    /// Guests whose parcels are tried only once more.
-    pub(crate) last_tries: Mutex<HashSet<JobId>>,
+    /// Guests whose parcels are to be given up.
+    pub(crate) cancelled: Mutex<HashSet<JobId>>,
     looks: reception::Looks,
-    /// Held while a file that an array's tasks share is emptied.
-    emptying: tokio::sync::Mutex<()>,
+    job_locks: Mutex<HashMap<JobId, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Cluster {
@@ -59,10 +58,22 @@ impl Cluster {
             head_trouble: Mutex::default(),
             head_connections: watch::Sender::new(0),
             parcels: watch::Sender::new(0),
-            last_tries: Mutex::default(),
+            cancelled: Mutex::default(),
             looks: Default::default(),
-            emptying: Default::default(),
+            job_locks: Mutex::default(),
         }
+    }
+
+    /// For what is done to a job's files only once, or one at a time.
+    pub(crate) async fn turn_at(&self, job: JobId) -> tokio::sync::OwnedMutexGuard<()> {
+        let lock = {
+            let mut locks = locked(&self.job_locks);
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = locks.get(&job).and_then(Weak::upgrade).unwrap_or_default();
+            locks.insert(job, Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
     }
 
     /// Returns when the host has shown itself, or may have.

@@ -7,12 +7,14 @@ use std::time::{Duration, Instant};
 
 use qyard_core::Visitor;
 use qyard_host::errand::{self, Task};
-use qyard_host::{machine, output};
+use qyard_host::machine;
+use qyard_host::output::Witness;
 use qyard_model::custody::{Manner, Offer};
 use qyard_model::ledger::{Job, Payload};
 use qyard_model::shepherd::Launch;
 use qyard_model::{
-    Bytes, Demand, Environment, Extras, FolderId, HostId, Input, Settings, Spec, Stream, Travel, UserId, Visit, limits,
+    Bytes, Demand, Environment, Extras, FolderId, HostId, Input, Limit, Limits, Measure, Settings, Spec, Stream,
+    Travel, UserId, Visit, limits,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -27,6 +29,11 @@ const LOOK_HOLDS: Duration = Duration::from_secs(1);
 const LOOK_WITHIN: Duration = Duration::from_secs(3);
 /// A mount that hangs is left alone for longer, as each look at it leaves a process behind.
 const HUNG_HOLDS: Duration = Duration::from_secs(60);
+
+/// Each look that hangs holds up the connection, so a user has no more than this many at a time.
+const MOST_HUNG: usize = 2;
+const HUNG: &str = "its file system does not answer";
+const OF_EVERY_HOST: [&str; 4] = ["/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd"];
 
 type Looked = Result<FolderId, String>;
 pub(super) type Looks = Mutex<HashMap<(UserId, Bytes), (Instant, Looked)>>;
@@ -49,11 +56,21 @@ impl Cargo {
     pub(super) async fn pack(site: &Arc<Site>, to: HostId, offer: &Offer, job: Job, mut launch: Launch) -> Self {
         let (config, spec) = (site.setup().config.clone(), &mut launch.spec);
         let from = spec.travel.as_ref().map_or(HostId::HERE, |travel| travel.source);
-        empty_common_files(site, &job, spec, from).await;
+        let is_unemptied =
+            |stream| spec.has_common_file(stream) && !Witness::of_emptying(&site.home, job.id, stream).has_seen();
+        let empties_first = Stream::BOTH.into_iter().any(is_unemptied);
         let queue = config.queues.get(&job.queue).filter(|_| offer.manner == Manner::Prompt);
+        let mut ceilings = Limits::new();
         if let Some(queue) = queue {
-            // What the cluster queue has filled in counts as asked for.
-            (spec.limits, spec.asked) = (queue.limits(&spec.limits), None);
+            // The cluster queue's defaults count as asked for. Its maximums only bound what the host's queue gives.
+            let has_time =
+                spec.asked(&job.settings).contains_key(&Measure::Time) || queue.default.contains_key(&Measure::Time);
+            let mut asked = Spec::default().asked(&job.settings);
+            asked.retain(|measure, _| has_time || *measure != Measure::Time);
+            ceilings = queue.limits(&spec.limits);
+            let is_asked =
+                |limit: &Limit| spec.limits.contains_key(limit) || queue.default.contains_key(&Measure::Limit(*limit));
+            (spec.limits, spec.asked) = (ceilings.extract_if(.., |limit, _| is_asked(limit)).collect(), Some(asked));
         }
         (spec.mail_to, spec.on_end) = (None, None);
         let travel = spec.travel.get_or_insert_default();
@@ -61,9 +78,11 @@ impl Cargo {
             job: job.id,
             queue: queue.map(|queue| queue.name.clone()),
             memory_limit: queue.and_then(|queue| queue.memory_limit(&job.settings.demand)),
+            ceilings,
             spooled: [false; 2],
             is_staged: false,
             is_relayed: false,
+            empties_first,
         });
         let Settings { priority, demand, time_limit, .. } = job.settings;
         Self {
@@ -76,20 +95,6 @@ impl Cargo {
             summary: spec.command_line().chars().take(80).collect(),
             launch,
             is_from_here: from == to,
-        }
-    }
-}
-
-/// Once, before any task is on its way. If that fails the tasks add to what is there, and nothing is lost.
-async fn empty_common_files(site: &Arc<Site>, job: &Job, spec: &Spec, source: HostId) {
-    for stream in Stream::BOTH.into_iter().filter(|stream| spec.has_common_file(*stream)) {
-        let _turn = site.cluster.emptying.lock().await;
-        let path = spec
-            .named_file(job.id, 0, stream)
-            .filter(|_| output::is_first_to_write(&site.home, job.id, stream).unwrap_or(false));
-        if let Some(path) = path {
-            let emptying = errands::run_at(site, source, (job.owner, job.group), Task::Empty(path), errands::nothing());
-            let _ = tokio::time::timeout(LOOK_WITHIN, emptying).await;
         }
     }
 }
@@ -142,8 +147,11 @@ pub(super) async fn receive(site: &Arc<Site>, home: HostId, sent: &Value) -> Res
         .for_each(|entry| *entry = home_variable.clone());
     let owner = (account.user, group);
     let travel = spec.travel.clone().unwrap_or_default();
-    let is_shared =
-        async |path: &Path| is_from_here || path.starts_with("/dev") || shares(site, owner, &travel, path).await;
+    let is_shared = async |path: &Path| {
+        is_from_here
+            || OF_EVERY_HOST.iter().any(|own| path.starts_with(own))
+            || shares(site, owner, &travel, path).await
+    };
     let is_staged = travel.has_staging() && !is_shared(spec.folder.as_path()).await;
     let mut spooled = [false; 2];
     for stream in Stream::BOTH {
@@ -153,14 +161,22 @@ pub(super) async fn receive(site: &Arc<Site>, home: HostId, sent: &Value) -> Res
                 is_in_work_folder || !is_shared(&spec.folder.as_path().join(pattern.0.as_path())).await;
         }
     }
+    if !is_staged {
+        look(site, owner, &spec.folder).await.map_err(|why| {
+            format!("it lacks the folder {} ({why}); --stage-in would bring the job's files", spec.folder)
+        })?;
+    }
+    let is_brought =
+        |program: &&Bytes| is_from_here || (is_staged && program.as_path().starts_with(spec.folder.as_path()));
+    if let Some(program) = travel.program.as_ref().filter(|program| !is_brought(program)) {
+        look(site, owner, program).await.map_err(|why| format!("it lacks the program {program} ({why})"))?;
+    }
     if is_staged {
         move_to_work_folder(site, &mut spec, &mut environment)?;
-    } else {
-        look(site, owner, &spec.folder).await.map_err(|why| format!("it lacks the folder {}: {why}", spec.folder))?;
     }
     let visit = spec.travel.as_mut().and_then(|travel| travel.visit.as_mut()).expect("it was checked");
     (visit.spooled, visit.is_staged, visit.is_relayed) = (spooled, is_staged, is_relayed);
-    let copies_files = visit.copies_files();
+    let (stages_in, copies_files) = (is_staged || is_relayed || visit.empties_first, visit.copies_files());
     let environment = Environment::new(&environment).map_err(|refusal| refusal.message)?;
     let lines = lines.first().map(|line| Bytes([&**line, b"\n"].concat()));
     Ok(Visitor {
@@ -169,7 +185,7 @@ pub(super) async fn receive(site: &Arc<Site>, home: HostId, sent: &Value) -> Res
         settings: Settings { priority, demand: Demand::new(cpus, extras), time_limit, ..Settings::default() },
         fingerprint,
         payload: Payload { key: None, spec, summary, environment, script, lines },
-        stages_in: is_staged || is_relayed,
+        stages_in,
         copies_files,
     })
 }
@@ -208,6 +224,12 @@ async fn look(site: &Site, owner: Owner, folder: &Bytes) -> Looked {
     if let Some((_, looked)) = locked(&site.cluster.looks).get(&key).filter(|(until, _)| Instant::now() < *until) {
         return looked.clone();
     }
+    let is_hung = |((user, _), (until, looked)): &(&(UserId, Bytes), &(Instant, Looked))| {
+        *user == owner.0 && Instant::now() < *until && looked.as_ref().is_err_and(|why| why == HUNG)
+    };
+    if locked(&site.cluster.looks).iter().filter(is_hung).count() >= MOST_HUNG {
+        return Err(HUNG.into());
+    }
     let look = async {
         let given = errands::run(site, owner, Task::Look(vec![folder.clone()]), errands::nothing()).await;
         let mut bytes = Vec::new();
@@ -216,7 +238,7 @@ async fn look(site: &Site, owner: Owner, folder: &Bytes) -> Looked {
     };
     let (looked, holds) = match tokio::time::timeout(LOOK_WITHIN, look).await {
         Ok(looked) => (looked, LOOK_HOLDS),
-        Err(_) => (Err("its file system does not answer".into()), HUNG_HOLDS),
+        Err(_) => (Err(HUNG.into()), HUNG_HOLDS),
     };
     let mut looks = locked(&site.cluster.looks);
     looks.retain(|_, (until, _)| Instant::now() < *until);

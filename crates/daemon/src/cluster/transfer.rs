@@ -34,6 +34,8 @@ pub(crate) struct Transfer {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Item {
+    /// Of the files that an array's tasks share, unless that has been done.
+    Emptying,
     StagedIn,
     StagedOut,
     /// A stream that the daemon keeps.
@@ -99,27 +101,31 @@ impl Consignee {
 
     /// Gives a remark if something that was to be staged out is not there.
     pub(super) async fn deliver(&self, site: &Arc<Site>) -> Result<Option<String>, Refusal> {
-        let mut remark = None;
-        let paths = self.paths(Item::StagedOut);
-        // First, as it can be repeated without harm.
-        if self.spec.visit().is_some_and(|visit| visit.is_staged) && !paths.is_empty() {
-            let pack = Task::Pack { folder: self.spec.folder.clone(), paths, may_be_missing: true };
-            let archive = errands::run(site, self.owner, pack, errands::nothing()).await?;
-            let missing = errands::words(dial::source_of(
-                self.transfer(site, Item::StagedOut, None, dial::body_of(archive)).await?,
-            ))
-            .await?;
-            remark = (!missing.is_empty()).then(|| format!("the job made no {missing}"));
-        }
+        // One part that cannot be written must not hold back the others.
+        let mut result = self.deliver_files(site).await;
         let file = |stream| self.spec.named_file(self.id.job, self.id.position, stream);
         for stream in Stream::BOTH {
             let is_merged = stream == Stream::Stderr && file(stream).is_some() && file(stream) == file(Stream::Stdout);
-            if !is_merged && self.spec.file_here(self.id.job, self.id.position, stream).is_none() {
-                self.deliver_stream(site, stream, if file(stream).is_some() { Item::Named } else { Item::Kept })
-                    .await?;
+            let may_go_on = result.as_ref().err().is_none_or(|refusal| refusal.kind == RefusalKind::Conflict);
+            if may_go_on && !is_merged && self.spec.file_here(self.id.job, self.id.position, stream).is_none() {
+                let sent = self
+                    .deliver_stream(site, stream, if file(stream).is_some() { Item::Named } else { Item::Kept })
+                    .await;
+                result = result.and_then(|remark| sent.map(|()| remark));
             }
         }
-        Ok(remark)
+        result
+    }
+
+    async fn deliver_files(&self, site: &Arc<Site>) -> Result<Option<String>, Refusal> {
+        let paths = self.paths(Item::StagedOut);
+        if paths.is_empty() || !self.spec.visit().is_some_and(|visit| visit.is_staged) {
+            return Ok(None);
+        }
+        let pack = Task::Pack { folder: self.spec.folder.clone(), paths, may_be_missing: true };
+        let archive = errands::run(site, self.owner, pack, errands::nothing()).await?;
+        let remark = self.transfer(site, Item::StagedOut, None, dial::body_of(archive)).await?;
+        Ok(Some(errands::words(dial::source_of(remark)).await?).filter(|words| !words.is_empty()))
     }
 
     async fn deliver_stream(&self, site: &Arc<Site>, stream: Stream, item: Item) -> Result<(), Refusal> {
@@ -168,11 +174,17 @@ pub(crate) async fn stage_in(site: Arc<Site>, job: JobId) {
     let work = async {
         let guest = site.read_committed(move |_, reader| Consignee::read(reader, job, None)).await.map_err(of_host)?;
         let Some(visit) = guest.spec.visit() else { return Ok(()) };
+        if visit.empties_first {
+            guest.transfer(&site, Item::Emptying, None, Body::empty()).await.map(drop).map_err(of_host)?;
+        }
         if visit.is_staged {
             let archive = guest.transfer(&site, Item::StagedIn, None, Body::empty()).await.map_err(of_source)?;
             let (folder, umask) = (guest.spec.folder.clone(), guest.spec.umask);
             let unpack = Task::Unpack { folder, paths: guest.paths(Item::StagedIn), is_new: true, umask };
-            errands::run(&site, guest.owner, unpack, dial::source_of(archive)).await.map_err(of_host)?;
+            let unpacked = errands::run(&site, guest.owner, unpack, dial::source_of(archive)).await.map_err(of_host)?;
+            if !errands::words(unpacked).await.map_err(of_host)?.is_empty() {
+                return Err(of_host(failed("some did not arrive")));
+            }
         }
         match guest.spec.input.clone().filter(|_| visit.is_relayed) {
             Some(input) => relay(&site, &guest, input).await,

@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use qyard_core::{Bar, Core, Effect, Fate, StageInFailure, Ticket};
+use qyard_core::{Bar, Core, Effect, Fate, INPUTS_PER_TURN, StageInFailure, Ticket};
 use qyard_host::{journal, machine};
 use qyard_model::api::{Action, ControlResult, Free, HostStanding, Pruned, QueueLoad, Why};
 use qyard_model::config::Problem;
@@ -42,7 +42,6 @@ const COMMIT_WITHIN: Duration = Duration::from_millis(50);
 const QUICK_COMMIT: Duration = Duration::from_millis(2);
 /// How long a stopping daemon waits for shepherds to give back what they have not started.
 const STOP_WITHIN: Duration = Duration::from_secs(2);
-const INPUTS_PER_TURN: usize = 4096;
 
 pub(crate) type Reply<T> = oneshot::Sender<std::result::Result<T, Refusal>>;
 
@@ -71,6 +70,8 @@ pub(crate) enum Input {
     },
     Stand(Arc<Standing>, Reply<()>),
     Hosts(Reply<Hosts>),
+    /// The head has forgotten this host.
+    Revoked,
     StagedIn(JobId, std::result::Result<(), StageInFailure>),
     ParcelDone {
         job: JobId,
@@ -280,6 +281,7 @@ impl Engine {
                 };
                 return self.answer(reply, |engine| engine.parts().map(hosts));
             }
+            Input::Revoked => self.core.iter_mut().for_each(|core| core.expel_guests(now)),
             Input::StagedIn(job, result) => {
                 self.core.iter_mut().for_each(|core| core.staged_in(now, job, result.clone()))
             }
@@ -395,7 +397,7 @@ impl Engine {
             Effect::ToHost(host, message) => self.stage_message(host, message)?,
             Effect::ToHome(home, message) => self.peers.tell_home(home, message),
             Effect::StageIn(job) => self.after_commit(move |site| drop(tokio::spawn(transfer::stage_in(site, job)))),
-            Effect::StopTrying(job) => self.has_parcels |= locked(&self.site.cluster.last_tries).insert(job),
+            Effect::StopTrying(job) => self.has_parcels |= locked(&self.site.cluster.cancelled).insert(job),
             Effect::Drain(host, why) => head::drain_for(self.site.clone(), host, why),
             Effect::LookUp(user) => look_up(self.site.clone(), user),
             Effect::Order(shepherd, order) => self.orders.push((shepherd, order)),

@@ -108,6 +108,9 @@ impl Setup {
         let Award { first, count, allocation, time_limit, owner, group, .. } = award;
         let (queue, gpus) = (&self.config.queues[&award.queue], &allocation.gpus);
         launch.spec.limits = queue.limits(&launch.spec.limits);
+        for (limit, most) in launch.spec.visit().map(|visit| visit.ceilings.clone()).unwrap_or_default() {
+            launch.spec.limits.entry(limit).and_modify(|own| *own = most.min(*own)).or_insert(most);
+        }
         let is_restricted = !gpus.is_empty() || (site.is_shared && !self.capacity.gpus.is_empty());
         let is_fenced = is_restricted && self.fences_gpus(site);
         let others = self.devices.iter().filter(|(index, _)| is_fenced && gpus.iter().all(|own| own.index != **index));

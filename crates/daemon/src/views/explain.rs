@@ -71,6 +71,13 @@ impl Subject {
             Reason::TimeLimit => {
                 format!("ran past its time limit of {}", format_duration(self.job.settings.time_limit?))
             }
+            Reason::OutputLimit
+                if self.spec.output.is_some() && ending.is_some_and(|ending| ending.host != HostId::HERE) =>
+            {
+                format!(
+                    "printed more than keep-per-user of {host}, which holds all that is not written to a file that it shares"
+                )
+            }
             Reason::OutputLimit => "printed more than the daemon keeps for one user; -o FILE has no such limit".into(),
             Reason::PrologueFailed => {
                 "never ran, as its queue's prologue failed; whoever runs the daemon finds why in its log".into()
@@ -83,7 +90,9 @@ impl Subject {
                 format!("never ran, as job {} did not end as it requires", unmet())
             }
             Reason::StartFailed => {
-                ending.and_then(|ending| Some(self.cause(ending.tasks.first, ending.run?.start_failure?)))?
+                let cause =
+                    ending.and_then(|ending| Some(self.cause(ending.tasks.first, ending.run?.start_failure?)))?;
+                if self.standing.is_in_cluster() { format!("on {host}, {cause}") } else { cause }
             }
             Reason::HostLost => "the machine restarted while it was running or about to start".into(),
             Reason::ShepherdLost => {

@@ -81,10 +81,13 @@ pub(crate) fn each_guest(
     Ok(reader.scan(&all, &Filter { unfinished: true, ..filter.clone() }, |listed| {
         let id = listed.job.id;
         let known_as = || {
-            reader.guest(id).ok()?.filter(|guest| guest.home != HostId::HERE)?;
+            let home = reader.guest(id).ok()?.map(|guest| guest.home).filter(|home| *home != HostId::HERE)?;
+            // Also the head is named, as here a plain number would be one of this host's.
+            let host = viewer.standing.name_of(home)?.parse().ok();
             let (spec, span) = (reader.spec(id).ok()?, reader.spans(id, Tasks::ALL, 1, |_| true).ok()?.pop()?);
             Some(Target {
                 indices: target(id, spec.array.as_ref(), Tasks::one(span.tasks.first)).indices,
+                host,
                 ..spec.known_as(id)
             })
         };

@@ -63,7 +63,7 @@ impl Spool {
     }
 
     pub(super) fn witness(&self, job: JobId, stream: Stream) -> io::Result<File> {
-        output::open_witness(&self.home, job, stream)
+        output::Witness::of_emptying(&self.home, job, stream).open()
     }
 
     pub(super) fn publish(&mut self, id: AttemptId) {

@@ -29,7 +29,7 @@ pub struct Membership {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum ClusterChange {
     Init { name: Option<HostName>, listen: Option<SocketAddr> },
-    Join { token: String, name: Option<HostName>, listen: Option<SocketAddr> },
+    Join { token: String, name: Option<HostName>, listen: Option<SocketAddr>, force: bool },
     Leave { force: bool },
 }
 

@@ -10,7 +10,7 @@ use crate::measure::gpu_thousandths;
 use crate::spec::check_word;
 use crate::{
     Bytes, Condition, Demand, Environment, Indices, Input, Landmark, Limits, MailEvent, Measure, Notify, OutputPattern,
-    Refusal, Settings, Spec, State, Stream, Target, Time, Warning, check_label, limits, printable,
+    Refusal, Settings, Spec, State, Stream, Target, Time, Travel, Warning, check_label, limits, printable,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -27,6 +27,9 @@ pub struct Submission {
     pub has_default_shell: bool,
     /// What lists show as the command, where that says more than `command`.
     pub summary: Option<Bytes>,
+    /// The file that it runs in place. A host that lacks it is passed over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub program: Option<Bytes>,
     pub umask: Option<u32>,
     pub input: Option<Input>,
     pub queue: Option<String>,
@@ -268,6 +271,7 @@ impl Submission {
             array,
             has_lines: self.lines.is_some(),
             asked: Some(Default::default()),
+            travel: self.program.map(|program| Box::new(Travel { program: Some(program), ..Travel::default() })),
             ..Spec::default()
         };
         self.options.folder.as_ref().ok_or_else(|| Refusal::invalid("the job has no folder to run in"))?;

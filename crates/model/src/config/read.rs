@@ -321,7 +321,8 @@ impl Queue {
             "destinations" if text.is_empty() => return Err(Refusal::invalid("a pipe needs at least one")),
             "destinations" => {
                 let local: Vec<_> = items(text).filter(|item| !item.contains('@')).collect();
-                self.piping()?.destinations = queues(config, &local.join(","))?;
+                let hint = |refusal| Refusal::not_found(format!("{refusal}; one on another host is QUEUE@HOST"));
+                self.piping()?.destinations = queues(config, &local.join(",")).map_err(hint)?;
                 if let Ok(forwarding) = self.forwarding_mut() {
                     forwarding.destinations = items(text).map(Destination::parse).collect::<Result<_>>()?;
                 }
@@ -331,7 +332,9 @@ impl Queue {
                 self.forwarding_mut()?.set(key, text)?;
             }
             "check" | "transparent" if flag(text)? && self.forwarding().is_some() => {
-                return Err(Refusal::invalid("it is for a pipe that tries this host's queues in order"));
+                return Err(Refusal::invalid(
+                    "it is for a pipe that tries this host's queues in order, so leave it out",
+                ));
             }
             "check" | "transparent" => self.piping()?.checks_at_entry |= flag(text)?,
             "stay-wait" if !flag(text)? && self.forwarding().is_some() => {
