@@ -1,7 +1,10 @@
 //! Times qyard beside whichever peers are installed, and prints ratios. Start it with `bench/run`.
 
+mod cluster;
 mod footprint;
+mod link;
 mod report;
+mod routing;
 mod scale;
 mod sharing;
 mod shell;
@@ -27,7 +30,7 @@ struct Bench {
 
 type Case = fn(&Bench) -> Result<()>;
 
-const CASES: [(&str, Case); 10] = [
+const CASES: [(&str, Case); 13] = [
     ("array", speed::array),
     ("loop", speed::submit_loop),
     ("latency", speed::latency),
@@ -37,6 +40,9 @@ const CASES: [(&str, Case); 10] = [
     ("idle", footprint::idle),
     ("shared", sharing::array),
     ("blocked", sharing::blocked),
+    ("cluster", cluster::array),
+    ("delay", cluster::delay),
+    ("routing", routing::methods),
     ("scale", scale::head),
 ];
 
