@@ -16,6 +16,7 @@ mod hosts;
 mod lab;
 mod limits;
 mod membership;
+mod network;
 mod notices;
 mod output;
 mod pipes;
