@@ -12,6 +12,7 @@ mod faults;
 mod foreground;
 mod forwarding;
 mod gpus;
+mod guards;
 mod hosts;
 mod lab;
 mod limits;
