@@ -62,7 +62,8 @@ fn ideal_seconds(lengths: &[Duration]) -> f64 {
     lengths.iter().copied().fold(spread_evenly, Duration::max).as_secs_f64()
 }
 
-/// The seconds until all have ended, and the mean of those from a job's submission to its start.
+/// The seconds until all have ended, and the mean of those until a job starts. Both count from the first
+/// submission, or a method would gain by taking its jobs in slowly.
 fn run(bench: &Bench, method: &Method, lengths: &[Duration]) -> Result<(f64, f64)> {
     let Cluster { hosts, head } = &Cluster::on_loopback(bench, HOSTS, USUAL)?;
     let qyard = &head.qyard;
@@ -80,12 +81,12 @@ fn run(bench: &Bench, method: &Method, lengths: &[Duration]) -> Result<(f64, f64
 
     let jobs: Vec<Value> = serde_json::from_str(&head.shell.run(&format!("{qyard} list --all --json"))?)?;
     ensure!(jobs.len() == lengths.len(), "{} of {} jobs are listed", jobs.len(), lengths.len());
-    let wait = |job: &Value| {
-        let [submitted, started] =
-            ["submitted_at", "started_at"].map(|at| serde_json::from_value::<Time>(job[at].clone()));
-        Ok(started?.since(submitted?).as_secs_f64())
+    let times = |field: &str| -> Result<Vec<Time>> {
+        jobs.iter().map(|job| Ok(serde_json::from_value(job[field].clone())?)).collect()
     };
-    Ok((seconds, jobs.iter().map(wait).sum::<Result<f64>>()? / jobs.len() as f64))
+    let began = times("submitted_at")?.into_iter().min().expect("there are jobs");
+    let waited: Duration = times("started_at")?.into_iter().map(|started| started.since(began)).sum();
+    Ok((seconds, waited.as_secs_f64() / jobs.len() as f64))
 }
 
 fn compare(bench: &Bench, title: &str, lengths_for_round: impl Fn(u64) -> Vec<Duration>) -> Result<()> {
@@ -117,7 +118,7 @@ pub(crate) fn methods(bench: &Bench) -> Result<()> {
     // Each round has another order, as round robin can be lucky in any one.
     let title = format!("{jobs} jobs that sleep for {short:?}, but one in {one_in} for {long:?}");
     compare(bench, &title, |round| uneven(jobs, mean, round))?;
-    println!("\nThe settings for those");
+    println!("\nTimes count from the first submission. The settings were:");
     METHODS.iter().for_each(|method| println!("  {:<20}{}", method.name, method.settings()));
     Ok(())
 }
