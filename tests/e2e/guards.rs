@@ -306,7 +306,7 @@ fn a_malformed_or_oversized_request_head_is_refused() {
 fn a_host_that_only_executes_cannot_open_a_custody_channel() {
     let hosts = Hosts::new("--cpus 1", &[]);
     hosts.start("b", "qyard serve --name b --cpus 1");
-    hosts.ok("on b qyard cluster join $(qyard cluster invite --role execute)");
+    hosts.ok("on b qyard cluster join --listen 127.0.0.1:0 $(qyard cluster invite --role execute)");
     let scene = Scene::of(hosts);
     let answer = logged(&scene.hosts, "host b only runs jobs", || exchange(scene.b.call_head(CUSTODY), ""));
     assert!(!answer.contains("Hello"), "{answer}");

@@ -47,7 +47,7 @@ impl Hosts {
     }
 
     pub(crate) fn join(&self, name: &str) {
-        self.ok(&format!("on {name} qyard cluster join $(qyard cluster invite)"));
+        self.ok(&format!("on {name} qyard cluster join --listen 127.0.0.1:0 $(qyard cluster invite)"));
         self.becomes(name, "up");
     }
 

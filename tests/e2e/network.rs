@@ -209,7 +209,7 @@ fn a_host_that_is_cut_off_works_on_and_reports_later() {
 
     network.cut_off("b");
     // The first may go out on a connection that is still open. It then waits for that to time out, and asks again.
-    network.says("on b timeout 25 qyard submit touch ran", 1, "cannot reach the head, a");
+    network.says("on b timeout 15 qyard submit touch ran", 1, "cannot reach the head, a");
     network.says("on b timeout 6 qyard submit touch ran", 1, "cannot reach the head, a");
     assert_eq!(network.ok("on b timeout 6 qyard run -q batch echo local"), "local");
     assert_eq!(network.ok("on c timeout 30 qyard run --class c echo elsewhere"), "elsewhere");

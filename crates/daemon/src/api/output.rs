@@ -147,9 +147,10 @@ impl Source {
         let has_started = task.as_ref().is_none_or(|task| task.started_at.is_some());
         let named = subject.spec.file_here(id.job, id.position, query.stream).filter(|_| has_started);
         let is_undelivered = task.as_ref().is_some_and(|task| task.reason == Some(Reason::NotDelivered));
-        let has_output = task.as_ref().is_some_and(
-            |task| if query.stream == Stream::Stdout { task.stdout_bytes } else { task.stderr_bytes } > Some(0),
-        );
+        let size = task
+            .as_ref()
+            .and_then(|task| if query.stream == Stream::Stdout { task.stdout_bytes } else { task.stderr_bytes });
+        let has_output = size > Some(0);
         let stage = match task {
             Some(task) if !task.state.is_final() => {
                 if has_started {
@@ -177,7 +178,7 @@ impl Source {
             Some((host, true)) if !(is_common && source.is_none()) => Some(Elsewhere::Custodian(host, false)),
             Some((host, false)) if is_undelivered && !kept.exists() => Some(Elsewhere::Custodian(host, has_output)),
             Some(_) if named.is_some() => source.map(|source| Elsewhere::Source(source, (job.owner, job.group))),
-            Some((host, _)) if (is_away || host != HostId::HERE) && !kept.exists() => {
+            Some((host, _)) if (is_away || host != HostId::HERE) && size != Some(0) && !kept.exists() => {
                 Some(Elsewhere::Custodian(host, has_output))
             }
             _ => None,

@@ -295,7 +295,7 @@ pub(crate) async fn keep_contact(site: Arc<Site>, host: HostId) {
 pub(super) async fn attend_home(site: Arc<Site>, home: HostId, io: Box<dyn Io>) {
     let (channel, mut is_counted) = (Channel::new(&site, home), false);
     let _ = site.cluster.seen.send(home);
-    if let Err(error) = channel.as_host(io, &mut is_counted).await {
+    if let Some(error) = channel.as_host(io, &mut is_counted).await.err().filter(|_| home != HostId::HERE) {
         tracing::warn!("the connection from {} has ended: {}", site.standing().describe(home), dial::cause_of(&error));
     }
     site.cluster.head_connections.send_modify(|count| *count -= u32::from(is_counted));
