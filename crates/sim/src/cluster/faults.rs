@@ -106,7 +106,7 @@ impl Cluster {
     fn drop_links_of(&mut self, id: HostId) {
         self.cut_links(|(home, host), _| home == id || host == id);
         for ((home, host), link) in &mut self.links {
-            link.is_wanted &= *home != id;
+            link.is_wanted &= *home != id || link.is_call_assumed;
             link.seems_up_to_home &= *home != id;
             link.seems_up_to_host &= *host != id;
         }
@@ -133,7 +133,10 @@ impl Cluster {
             return self.copy_roster(seat);
         }
         // Only a call from the new home tells a host that the guests of the old one are orphans.
-        old.roster.keys().for_each(|host| self.link(old.id, *host).is_wanted = true);
+        for host in old.roster.keys() {
+            let link = self.link(old.id, *host);
+            (link.is_wanted, link.is_call_assumed) = (true, true);
+        }
         self.give_roster(seat, old.roster);
     }
 }

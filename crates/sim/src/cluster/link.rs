@@ -73,6 +73,8 @@ impl<T: Clone> Wire<T> {
 pub(super) struct Link {
     /// The home's daemon keeps it, or tries to.
     pub(super) is_wanted: bool,
+    /// The home has lost its store, and is assumed to call this host again, however often it restarts.
+    pub(super) is_call_assumed: bool,
     pub(super) is_up: bool,
     /// Each end finds out in its own time that it is down.
     pub(super) seems_up_to_home: bool,
