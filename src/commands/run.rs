@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::thread;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use qyard_host::terminal::{PseudoTerminal, RawMode, copy_size_to, make_fifo};
 use qyard_model::api::{Action, Control, Selection, Submission};
-use qyard_model::{Input, State, Stream, Target};
+use qyard_model::{Bytes, Input, State, Stream, Target};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 use tempfile::TempDir;
@@ -50,6 +51,17 @@ pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     ensure!(!args.pty || runs_once, Usage("--pty is for a job that runs once: no array and no retries".into()));
     let pty = args.pty.then(PseudoTerminal::open).transpose().context("cannot open a pseudo-terminal")?;
     submission.input = pty.as_ref().map(|pty| Input::Terminal(pty.path.clone().into()));
+    // A relay must not take another session's terminal that has been given the same number.
+    let _link = pty
+        .as_ref()
+        .filter(|_| session.home().cluster_sign().exists())
+        .map(|pty| {
+            let link = Doorway::new()?;
+            std::os::unix::fs::symlink(&pty.path, &link.own_path)?;
+            submission.input = Some(Input::Terminal(link.path_for_job.clone()));
+            anyhow::Ok(link)
+        })
+        .transpose()?;
     // A terminal and /dev/null have nothing to pass on.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata()?.file_type();
     let has_input = pty.is_none() && !is_input_spent && !input.is_char_device();
@@ -71,21 +83,33 @@ pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     exit_as(&mut session, job, interruption.load(Ordering::Relaxed))
 }
 
+/// A place for what the job is to open. The job reaches it through our own descriptors, so if we are
+/// killed it fails to start, where it could otherwise wait for ever.
+struct Doorway {
+    own_path: PathBuf,
+    path_for_job: Bytes,
+    _folder: (TempDir, File),
+}
+
+impl Doorway {
+    fn new() -> Result<Self> {
+        let folder =
+            tempfile::Builder::new().prefix("qyard-").tempdir().context("cannot make a folder for the job's input")?;
+        let (name, handle) = (format!("input-{:x}", qyard_host::machine::random()?), File::open(folder.path())?);
+        let path_for_job = format!("/proc/{}/fd/{}/{name}", std::process::id(), handle.as_raw_fd()).as_str().into();
+        Ok(Self { own_path: folder.path().join(name), path_for_job, _folder: (folder, handle) })
+    }
+}
+
 /// Passes a pipe or file on to the job. The FIFO lives as long as what is returned.
-fn pipe_input(submission: &mut Submission) -> Result<(TempDir, File)> {
-    let folder =
-        tempfile::Builder::new().prefix("qyard-").tempdir().context("cannot make a folder for the job's input")?;
-    let name = format!("input-{:x}", qyard_host::machine::random()?);
-    let fifo = folder.path().join(&name);
+fn pipe_input(submission: &mut Submission) -> Result<Doorway> {
+    let doorway = Doorway::new()?;
+    let fifo = doorway.own_path.clone();
     make_fifo(&fifo)?;
-    // The job reaches the FIFO through our own descriptors. If we are killed it fails to start,
-    // where it would otherwise wait for a writer for ever.
-    let handle = File::open(folder.path())?;
-    submission.input =
-        Some(Input::Pipe(format!("/proc/{}/fd/{}/{name}", std::process::id(), handle.as_raw_fd()).as_str().into()));
+    submission.input = Some(Input::Pipe(doorway.path_for_job.clone()));
     // The open returns when the job has opened its end, so no input is read before the job runs.
     thread::spawn(move || io::copy(&mut io::stdin(), &mut File::options().write(true).open(fifo)?));
-    Ok((folder, handle))
+    Ok(doorway)
 }
 
 fn cancel(job: Target) {

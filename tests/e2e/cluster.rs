@@ -153,6 +153,14 @@ fn a_job_on_another_host_gets_a_terminal() {
         "{}",
         &screen[..100.min(screen.len())]
     );
+    hosts.ok("seq 200000 | timeout -s KILL 30 qyard run --pty sleep 0.3 > unread");
+
+    let mut run = hosts.shell("qyard run --pty -c 'trap \"\" HUP; touch begun; sleep 600'").spawn().unwrap();
+    until("it runs", || hosts.path("begun").exists());
+    hosts.kill("b");
+    hosts.ok("on b qyard hosts");
+    assert!(!run.wait().unwrap().success());
+    assert_eq!(hosts.standing("3"), "cancelled cancelled");
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Output and files, with a shared file system and without.
 
+use rustix::process::Signal;
+
 use crate::hosts::Hosts;
-use crate::yard::until;
+use crate::yard::{signal, until};
 
 /// Only `b` runs jobs. It has a `private` folder of its own, and scratch space in `scratch`.
 fn apart() -> Hosts {
@@ -165,4 +167,29 @@ fn a_host_that_lacks_the_program_is_passed_over() {
     hosts.ok("qyard submit --hold ./job.sh; mv job.sh away; qyard release 1");
     hosts.explains("1", "it lacks the program");
     hosts.ok("mv away job.sh; qyard wait 1");
+}
+
+#[test]
+fn a_link_that_is_named_is_followed_even_within_a_staged_folder() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 1 --scratch ."]);
+    hosts.ok("mkdir -p work/dd library; echo basis > library/set; cd work; ln -s ../library data; echo old > dd/v1; ln -s v1 dd/cur");
+    let job = "--stage-in . --stage-in data/set --stage-out dd/cur -c 'cp data/set dd/cur'";
+    hosts.ok(&format!("timeout 30 qyard wait {}", staged(&hosts, "work", job)));
+    assert_eq!(hosts.read("work/dd/cur"), "basis");
+}
+
+#[test]
+fn a_cancel_during_a_transfer_lets_the_next_ones_go() {
+    let hosts = Hosts::new("--cpus 0", &["--cpus 3", "--cpus 0"]);
+    hosts.ok("mkdir x y z; on b qyard queue create net deliver-to=a transfers=1");
+    // The first transfer hangs, as the host with its folder has stopped.
+    hosts.ok("cd x; on c qyard submit --hold -o out echo lost; cd ..; mv x old; mkdir x");
+    let c = hosts.json("on c qyard daemon status --json")["pid"].as_u64().unwrap() as u32;
+    signal(c, Signal::STOP);
+    hosts.ok("qyard release 1");
+    hosts.reaches("1", "staging");
+    ["y", "z"].iter().for_each(|folder| drop(staged(&hosts, folder, "-o out echo brought")));
+    hosts.ok("qyard cancel 1");
+    signal(c, Signal::CONT);
+    assert_eq!(hosts.ok("timeout 30 qyard wait 2 3; cat y/out z/out"), "brought\nbrought");
 }

@@ -33,17 +33,27 @@ pub fn folder_id(folder: &Path) -> io::Result<FolderId> {
     })
 }
 
-/// The paths and all that is in them, each with whether it is a link. A link that is named itself is followed.
+fn plain(path: &Path) -> PathBuf {
+    path.components().filter(|part| *part != Component::CurDir).collect()
+}
+
+/// The paths and all that is in them, once each and with whether it is a link. A link that is named, or
+/// that leads to what is, is followed.
 fn contents(folder: &Path, paths: impl Iterator<Item = PathBuf>) -> io::Result<Vec<(PathBuf, bool)>> {
-    let (mut found, mut left) = (Vec::new(), Vec::from_iter(paths.map(|path| (path, true))));
-    while let Some((path, is_named)) = left.pop() {
+    let (mut found, mut seen, mut left) = (Vec::new(), BTreeSet::new(), Vec::from_iter(paths));
+    let followed: BTreeSet<_> = left.iter().flat_map(|path| path.ancestors().map(plain)).collect();
+    while let Some(path) = left.pop() {
+        let is_named = followed.contains(&plain(&path));
+        if is_named && !seen.insert(plain(&path)) {
+            continue;
+        }
         let whole = folder.join(&path);
         let kind =
             if is_named { whole.metadata() } else { whole.symlink_metadata() }.doing("read", &whole)?.file_type();
         if kind.is_dir() {
             for entry in fs::read_dir(&whole).doing("read", &whole)? {
                 let name = entry?.file_name();
-                left.extend((!name.as_bytes().starts_with(RECEIVING.as_bytes())).then(|| (path.join(name), false)));
+                left.extend((!name.as_bytes().starts_with(RECEIVING.as_bytes())).then(|| path.join(name)));
             }
         } else if kind.is_file() {
             rustix::fs::access(&whole, Access::READ_OK).doing("read", &whole)?;
@@ -61,7 +71,7 @@ fn contents(folder: &Path, paths: impl Iterator<Item = PathBuf>) -> io::Result<V
 fn stamp(folder: &Path, path: &Path) -> Option<Vec<u8>> {
     let found = folder.join(path).symlink_metadata().ok().filter(|found| !found.is_dir())?;
     let times = [found.mtime(), found.mtime_nsec(), found.ctime(), found.ctime_nsec()];
-    let path = path.components().filter(|part| *part != Component::CurDir).collect::<PathBuf>();
+    let path = plain(path);
     Some([format!("{} {} {times:?} ", found.ino(), found.len()).as_bytes(), path.as_os_str().as_bytes()].concat())
 }
 
@@ -90,10 +100,12 @@ pub(crate) fn pack<W: Write>(
     let is_unchanged =
         |path: &Path| !staged_in.is_empty() && stamp(folder, path).is_some_and(|stamp| staged_in.contains(&stamp));
     let mut entries = contents(folder, wanted)?;
-    entries.retain(|(path, _)| !is_unchanged(path));
+    // The stamp of a link says nothing of the file that it is followed to.
+    let is_unchanged = |path: &Path, is_link: bool| folder.join(path).is_symlink() == is_link && is_unchanged(path);
+    entries.retain(|(path, is_link)| !is_unchanged(path, *is_link));
     let mut archive = tar::Builder::new(BufWriter::with_capacity(PIECE_BYTES, Sealer::new(begin()?)));
     let (unchanged, mut header) = (
-        joined(paths.iter().filter(|path| is_unchanged(path.as_path())).map(|path| path.0.clone())),
+        joined(paths.iter().filter(|path| is_unchanged(path.as_path(), false)).map(|path| path.0.clone())),
         tar::Header::new_gnu(),
     );
     header.set_size(unchanged.len() as u64);

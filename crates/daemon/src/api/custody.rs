@@ -103,7 +103,7 @@ async fn serve(
             at_source(Task::Write { path: file(stream)?, append: false, umask }, input).await?;
         }
         Item::Named | Item::Apology => {
-            let (_turn, witness) = (site.cluster.turn_at(job.id).await, Witness::of_delivery(&site.home, id, stream));
+            let (_turn, witness) = (site.cluster.turn_at(id).await, Witness::of_delivery(&site.home, id, stream));
             if witness.has_seen() {
                 tokio::io::copy(&mut input, &mut tokio::io::sink()).await.map_err(unwritable)?;
             } else if item == Item::Named {
@@ -114,7 +114,8 @@ async fn serve(
             witness.record().map_err(unwritable)?;
         }
         Item::Emptying => {
-            let _turn = site.cluster.turn_at(job.id).await;
+            // No task has an attempt 0, so that stands for the job as a whole.
+            let _turn = site.cluster.turn_at(AttemptId { position: 0, attempt: 0, ..id }).await;
             for stream in Stream::BOTH.into_iter().filter(|stream| spec.has_common_file(*stream)) {
                 let witness = Witness::of_emptying(&site.home, job.id, stream);
                 if !witness.has_seen() {

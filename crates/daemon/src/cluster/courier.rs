@@ -76,7 +76,10 @@ pub(super) async fn deliver_all(site: Arc<Site>, mut news: watch::Receiver<u64>)
                 courier.read_new(&site).await;
                 std::mem::take(&mut *locked(&site.cluster.cancelled)).into_iter().for_each(|job| courier.cancel(&site, job));
             }
-            Some(Ok((trip, failure))) = courier.trips.join_next_with_id() => courier.welcome_back(&site, trip, failure),
+            Some(back) = courier.trips.join_next_with_id() => {
+                // One that was cancelled has been counted out already.
+                back.into_iter().for_each(|(trip, failure)| courier.welcome_back(&site, trip, failure));
+            }
             _ = setups.changed(), if !rounds.is_empty() => rounds.values_mut().for_each(Round::retry),
             Ok(home) = seen.recv(), if !rounds.is_empty() => {
                 rounds.iter_mut().filter(|(to, round)| to.0 == home && round.is_cut_off).for_each(|(_, round)| round.retry());

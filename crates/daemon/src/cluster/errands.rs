@@ -21,7 +21,18 @@ pub(crate) fn nothing() -> Source {
 }
 
 /// Gives what the errand does. Its own complaint is a `RefusalKind::Conflict`.
-pub(crate) async fn run(site: &Site, (user, group): Owner, task: Task, mut input: Source) -> Result<Source, Refusal> {
+pub(crate) async fn run(site: &Site, owner: Owner, task: Task, input: Source) -> Result<Source, Refusal> {
+    run_until(site, owner, task, input, std::future::pending()).await
+}
+
+/// At `end` its input is closed, even if it has stopped reading that.
+pub(super) async fn run_until(
+    site: &Site,
+    (user, group): Owner,
+    task: Task,
+    input: Source,
+    end: impl Future<Output = ()> + Send + 'static,
+) -> Result<Source, Refusal> {
     let identity =
         if site.is_shared { Some(Identity::new(&*site.directory.account(user).await?, group)) } else { None };
     let (command, orders) = Errand { identity, task }.command();
@@ -31,9 +42,11 @@ pub(crate) async fn run(site: &Site, (user, group): Owner, task: Task, mut input
     // It ends by itself once both its pipes are closed.
     tokio::spawn(async move {
         stdin.write_all(&orders).await?;
-        tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(dial::PIECE_BYTES, &mut input), &mut stdin)
-            .await?;
-        std::io::Result::Ok(())
+        let mut input = tokio::io::BufReader::with_capacity(dial::PIECE_BYTES, input);
+        tokio::select! {
+            copied = tokio::io::copy_buf(&mut input, &mut stdin) => copied.map(drop),
+            () = end => Ok(()),
+        }
     });
     if stdout.read_u8().await.is_ok() {
         return Ok(Box::new(stdout));

@@ -195,11 +195,11 @@ pub(super) async fn keep_in_touch(site: Arc<Site>) {
         // After a failure the first answer comes at once, so that it is known that all is well again.
         let patience = if pause > RETRY_EVERY.0 { Duration::ZERO } else { CHECK_IN_EVERY };
         let result = tokio::select! {
-        biased;
-        _ = standings.changed() => continue,
-                   result = check_in(&site, joined, head, patience) => result,
-                   _ = setups.changed() => continue,
-               };
+            biased;
+            _ = standings.changed() => continue,
+            result = check_in(&site, joined, head, patience) => result,
+            _ = setups.changed() => continue,
+        };
         let trouble = result.err().map(|refusal| refusal.message);
         if trouble.as_ref().is_some_and(|trouble| trouble.contains(REVOKED)) {
             site.tell(Input::Revoked);

@@ -14,9 +14,10 @@ mod token;
 pub(crate) mod transfer;
 mod trust;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, Weak};
 
+use qyard_model::shepherd::AttemptId;
 use qyard_model::{HostId, JobId, Refusal};
 use tokio::sync::{broadcast, watch};
 
@@ -43,7 +44,7 @@ pub(crate) struct Cluster {
     /// Guests whose parcels are to be given up.
     pub(crate) cancelled: Mutex<HashSet<JobId>>,
     looks: reception::Looks,
-    job_locks: Mutex<HashMap<JobId, Weak<tokio::sync::Mutex<()>>>>,
+    turns: Mutex<BTreeMap<AttemptId, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Cluster {
@@ -60,17 +61,17 @@ impl Cluster {
             parcels: watch::Sender::new(0),
             cancelled: Mutex::default(),
             looks: Default::default(),
-            job_locks: Mutex::default(),
+            turns: Mutex::default(),
         }
     }
 
-    /// For what is done to a job's files only once, or one at a time.
-    pub(crate) async fn turn_at(&self, job: JobId) -> tokio::sync::OwnedMutexGuard<()> {
+    /// For what is done for an attempt only once.
+    pub(crate) async fn turn_at(&self, id: AttemptId) -> tokio::sync::OwnedMutexGuard<()> {
         let lock = {
-            let mut locks = locked(&self.job_locks);
+            let mut locks = locked(&self.turns);
             locks.retain(|_, lock| lock.strong_count() > 0);
-            let lock = locks.get(&job).and_then(Weak::upgrade).unwrap_or_default();
-            locks.insert(job, Arc::downgrade(&lock));
+            let lock = locks.get(&id).and_then(Weak::upgrade).unwrap_or_default();
+            locks.insert(id, Arc::downgrade(&lock));
             lock
         };
         lock.lock_owned().await

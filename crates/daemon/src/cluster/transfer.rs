@@ -12,7 +12,7 @@ use qyard_model::shepherd::AttemptId;
 use qyard_model::{Bytes, HostId, Input as JobInput, JobId, OutputPattern, Refusal, RefusalKind, Spec, Stream, Tasks};
 use qyard_store::Reader;
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncWriteExt;
+
 use tokio_util::io::SyncIoBridge;
 
 use super::dial::{self, PIECE_BYTES};
@@ -206,19 +206,16 @@ fn of_source(refusal: Refusal) -> StageInFailure {
 
 /// Returns once both ends are ready. It then runs until the guest has ended, or the link is lost.
 async fn relay(site: &Arc<Site>, guest: &Consignee, input: JobInput) -> Result<(), StageInFailure> {
-    let (mut to_job, from_command) = tokio::io::duplex(PIECE_BYTES);
-    let from_job =
-        errands::run(site, guest.owner, Task::RelayFar(input), Box::new(from_command)).await.map_err(of_host)?;
-    let mut command =
-        dial::source_of(guest.transfer(site, Item::Relay, None, dial::body_of(from_job)).await.map_err(of_source)?);
-    let (site, job) = (site.clone(), guest.id.job);
+    let ((mut to_job, from_command), own, job) = (tokio::io::duplex(PIECE_BYTES), site.clone(), guest.id.job);
+    let far = errands::run_until(site, guest.owner, Task::RelayFar(input), Box::new(from_command), async move {
+        own.end_of(job).await
+    });
+    let from_job = dial::body_of(far.await.map_err(of_host)?);
+    let mut command = dial::source_of(guest.transfer(site, Item::Relay, None, from_job).await.map_err(of_source)?);
     tokio::spawn(async move {
-        tokio::select! {
-            _ = tokio::io::copy(&mut command, &mut to_job) => {}
-            () = site.end_of(job) => {}
-        }
-        // The job's last words are still on their way, on this very connection.
-        to_job.shutdown().await?;
+        let _ = tokio::io::copy(&mut command, &mut to_job).await;
+        drop(to_job);
+        // The job's last words may still be on their way, on this very connection.
         tokio::io::copy(&mut command, &mut tokio::io::sink()).await
     });
     Ok(())
