@@ -5,16 +5,15 @@
 mod commands;
 mod config_file;
 mod selection;
-mod session;
 mod submission;
 mod terminal;
-mod text;
-mod when;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    cluster, config, control, daemon, doctor, hosts, list, logs, prune, queue, run, service, show, submit, wait, why,
+    cluster, config, control, daemon, doctor, hosts, links, list, logs, prune, queue, run, service, show, step, submit,
+    wait, why,
 };
+use qyard_frontend::{Usage, session, text, when};
 
 /// A batch queue that needs no set-up. With no command, shows the jobs and what is free.
 #[derive(Parser)]
@@ -46,6 +45,8 @@ enum Command {
     Submit(submit::Args),
     /// Queue a command and stay with it: show its output, and exit as it does
     Run(run::Args),
+    /// Within a job: run tasks side by side on a part of what it has booked
+    Step(step::Args),
     /// List unfinished jobs and the latest finished ones
     #[command(visible_alias = "ls")]
     List(list::Args),
@@ -68,6 +69,10 @@ enum Command {
     Suspend(control::Args),
     /// Continue suspended jobs
     Resume(control::Args),
+    /// Send a signal to running jobs
+    Signal(control::SignalArgs),
+    /// End running jobs, and queue them again
+    Requeue(control::RequeueArgs),
     /// Change jobs in place
     Modify(control::ModifyArgs),
     /// Put waiting jobs into another queue
@@ -94,6 +99,8 @@ enum Command {
     /// Drain, resume or forget hosts
     #[command(subcommand)]
     Host(hosts::Command),
+    /// Write Slurm's or Grid Engine's commands into a folder
+    Links(links::Args),
     /// Run the daemon in the foreground
     Serve(daemon::ServeArgs),
     /// Show what is enforced on this host, and how to get more
@@ -105,11 +112,6 @@ enum Command {
     #[command(subcommand)]
     Service(service::Command),
 }
-
-/// A mistake in the command line that clap cannot see.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Usage(String);
 
 type ExitStatus = u8;
 const SUCCESS: ExitStatus = 0;
@@ -128,6 +130,9 @@ fn main() -> ExitStatus {
         }
         Some(first) if first == qyard_host::errand::ARGUMENT => {
             qyard_host::errand::main().map(|()| SUCCESS).map_err(Into::into)
+        }
+        Some(first) if first.as_encoded_bytes().starts_with(qyard_dialects::ARGUMENT.as_bytes()) => {
+            qyard_dialects::main(&arguments[1..])
         }
         // With no option before the command there is nothing to parse, and setting up the parser
         // is a tenth of a submission.
@@ -152,7 +157,8 @@ fn dispatch(cli: Cli) -> anyhow::Result<ExitStatus> {
     cli.host.into_iter().for_each(|host| _ = session::HOST.set(host));
     let Some(command) = cli.command else { return list::overview(cli.json) };
     anyhow::ensure!(!cli.json, Usage("put --json after the command".into()));
-    let is_of_this_machine = matches!(command, Command::Serve(_) | Command::Service(_));
+    let is_of_this_machine =
+        matches!(command, Command::Serve(_) | Command::Service(_) | Command::Step(_) | Command::Links(_));
     anyhow::ensure!(
         cli.host.is_none() || !is_of_this_machine,
         Usage("that command is run on the host itself, without --host".into())
@@ -160,6 +166,10 @@ fn dispatch(cli: Cli) -> anyhow::Result<ExitStatus> {
     match command {
         Command::Submit(args) => submit::main(args),
         Command::Run(args) => run::main(args),
+        Command::Step(args) => step::main(args),
+        Command::Links(args) => links::main(args),
+        Command::Signal(args) => control::signal(args),
+        Command::Requeue(args) => control::main(args.common, Action::Requeue { hold: args.hold }),
         Command::List(args) => list::main(args),
         Command::Show(args) => show::main(args),
         Command::Why(args) => why::main(args),

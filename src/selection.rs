@@ -62,11 +62,3 @@ pub(crate) fn required(selection: Selection) -> Result<Selection, Usage> {
         Ok(selection)
     }
 }
-
-/// One for each home that the ids name.
-pub(crate) fn by_home(mut selection: Selection) -> Vec<Selection> {
-    let mut ids = std::mem::take(&mut selection.ids);
-    ids.sort_by_key(|id| id.host);
-    let parts = ids.chunk_by(|a, b| a.host == b.host).map(|ids| Selection { ids: ids.into(), ..selection.clone() });
-    if ids.is_empty() { vec![selection] } else { parts.collect() }
-}

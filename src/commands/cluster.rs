@@ -11,8 +11,8 @@ use qyard_model::api::{ClusterChange, Invite, Membership};
 use qyard_model::cluster::HostRole;
 use qyard_model::units::parse_duration;
 
-use crate::session::Session;
 use crate::{ExitStatus, SUCCESS, terminal, text};
+use qyard_frontend::Session;
 
 const TOKEN_BYTES: usize = 4096;
 
@@ -83,7 +83,7 @@ pub(crate) fn main(command: Command) -> Result<ExitStatus> {
         Command::Leave { force } => ClusterChange::Leave { force },
     };
     anyhow::ensure!(
-        crate::session::HOST.get().is_none(),
+        qyard_frontend::session::HOST.get().is_none(),
         crate::Usage("run that on the host itself; `qyard host forget` takes another out".into())
     );
     let Some(Membership { head, is_head, listen, trouble, .. }) =

@@ -11,8 +11,8 @@ use qyard_model::units::counted;
 use qyard_model::{limits, printable};
 
 use crate::config_file::{self, ConfigFile};
-use crate::session::Session;
 use crate::{ExitStatus, SUCCESS, terminal, text};
+use qyard_frontend::Session;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {

@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::Result;
 use qyard_model::api::{Action, Control, ControlResult, JobOptions, Retry, Selection};
 use qyard_model::units::counted;
-use qyard_model::{HostName, JobId, JobRef, State, Target};
+use qyard_model::{HostName, JobId, JobRef, Reach, Signalling, State, Target};
 
 use crate::ExitStatus;
 use crate::selection::{self, Jobs, States};
-use crate::session::Session;
 use crate::submission::Changeable;
 use crate::{Usage, terminal};
+use qyard_frontend::Session;
 
 /// `cancel` waits this long for running jobs to go, so that the next command finds them ended.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(1);
@@ -46,6 +46,27 @@ pub(crate) struct RetryArgs {
 }
 
 #[derive(clap::Args)]
+pub(crate) struct SignalArgs {
+    /// By name or number: USR1, TERM, 10
+    #[arg(value_parser = crate::submission::signal)]
+    signal: u8,
+    #[command(flatten)]
+    common: Args,
+    /// Who gets it: the job's own program, the tasks of its steps, or all of its processes
+    #[arg(long, value_name = "program|steps|all", default_value_t, value_parser = crate::submission::reach)]
+    to: Reach,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct RequeueArgs {
+    #[command(flatten)]
+    pub(crate) common: Args,
+    /// Keep them from starting again until released
+    #[arg(long)]
+    pub(crate) hold: bool,
+}
+
+#[derive(clap::Args)]
 pub(crate) struct MoveArgs {
     #[command(flatten)]
     common: Args,
@@ -62,7 +83,7 @@ pub(crate) struct ModifyArgs {
     #[command(flatten)]
     options: Changeable,
     /// Wait for no other job. The --after options also replace all earlier ones
-    #[arg(long, conflicts_with_all = ["after", "after_any", "after_fail"])]
+    #[arg(long, conflicts_with_all = ["after", "after_any", "after_fail", "after_start", "after_name"])]
     no_dependencies: bool,
     /// Print which jobs changed, as JSON
     #[arg(long)]
@@ -86,6 +107,10 @@ pub(crate) fn retry(mut args: RetryArgs) -> Result<ExitStatus> {
     main(args.common, Action::Retry(retry))
 }
 
+pub(crate) fn signal(args: SignalArgs) -> Result<ExitStatus> {
+    main(args.common, Action::Signal(Signalling { signal: args.signal, reach: args.to }))
+}
+
 pub(crate) fn move_jobs(args: MoveArgs) -> Result<ExitStatus> {
     anyhow::ensure!(
         !args.destination.contains('@'),
@@ -96,7 +121,8 @@ pub(crate) fn move_jobs(args: MoveArgs) -> Result<ExitStatus> {
 
 pub(crate) fn modify(args: ModifyArgs) -> Result<ExitStatus> {
     let mut options = args.options.into_api()?;
-    crate::submission::prepare_for_travel(&qyard_host::Home::find()?, &mut options)?;
+    crate::submission::check_paths(&options)?;
+    qyard_frontend::prepare_for_travel(&qyard_host::Home::find()?, &mut options)?;
     options.after = options.after.or(args.no_dependencies.then(Vec::new));
     anyhow::ensure!(
         options != JobOptions::default(),
@@ -110,18 +136,14 @@ fn carry_out(Control { mut jobs, action }: Control, json: bool) -> Result<ExitSt
     let mut session = Session::new()?;
     session.follow(&mut jobs.queue)?;
     let mut status = crate::SUCCESS;
-    for jobs in selection::by_home(jobs) {
+    for jobs in qyard_frontend::session::by_home(jobs) {
         status = status.max(carry_out_at_home(&mut session, Control { jobs, action: action.clone() }, json)?);
     }
     Ok(status)
 }
 
 fn carry_out_at_home(session: &mut Session, control: Control, json: bool) -> Result<ExitStatus> {
-    let result = match control.action {
-        // Made twice, a retry could run a quick job twice.
-        Action::Retry(_) => session.once(|client| client.control(&control))?,
-        _ => session.ask(|client| client.control(&control))?,
-    };
+    let result = session.control(&control)?;
     let is_lingering =
         control.action == Action::Cancel && !result.changed.is_empty() && !have_ended(session, &control, &result);
     let verb = match control.action {
@@ -130,7 +152,8 @@ fn carry_out_at_home(session: &mut Session, control: Control, json: bool) -> Res
         Action::Release => "released",
         Action::Suspend => "suspended",
         Action::Resume => "resumed",
-        Action::Retry(_) => "requeued",
+        Action::Retry(_) | Action::Requeue { .. } => "requeued",
+        Action::Signal(_) => "signalled",
         Action::Modify(_) => "modified",
         Action::Move(_) => "moved",
     };

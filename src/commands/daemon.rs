@@ -100,7 +100,7 @@ pub(crate) fn serve(args: ServeArgs) -> Result<ExitStatus> {
 }
 
 pub(crate) fn main(command: Command) -> Result<ExitStatus> {
-    let (home, host) = (Home::find()?, crate::session::HOST.get().copied());
+    let (home, host) = (Home::find()?, qyard_frontend::session::HOST.get().copied());
     let Some(mut client) = background::connect(&home)?.map(|stream| Client::new(stream).for_host(host)) else {
         terminal::say(format_args!("no daemon is running for {}", home.root().display()));
         return Ok(u8::from(matches!(command, Command::Status { .. })));

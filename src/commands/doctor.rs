@@ -8,8 +8,8 @@ use qyard_model::api::Status;
 use qyard_model::units::{counted, format_size};
 use serde::Serialize;
 
-use crate::session::Session;
 use crate::{ExitStatus, SUCCESS, terminal};
+use qyard_frontend::Session;
 
 const GET_CGROUPS: &str = "for the kernel to enforce it, have systemd run the daemon: qyard service install";
 
@@ -101,7 +101,7 @@ fn examine(status: &Status) -> Vec<Finding> {
         let well = format!("in touch, with a certificate until {}", terminal::local_time(cluster.certificate_ends_at));
         finding("cluster", cluster.trouble.as_ref().unwrap_or(&well), None)
     }));
-    if !status.shared && crate::session::HOST.get().is_none() && qyard_host::machine::may_end_at_logout() {
+    if !status.shared && qyard_frontend::session::HOST.get().is_none() && qyard_host::machine::may_end_at_logout() {
         findings.push(finding(
             "logout",
             "systemd may end the daemon and its jobs when you log out",

@@ -8,9 +8,9 @@ use qyard_model::cluster::HostRole;
 use qyard_model::units::{counted, format_size};
 use qyard_model::{HostName, printable};
 
-use crate::session::Session;
 use crate::terminal::{self, Table};
 use crate::{ExitStatus, SUCCESS};
+use qyard_frontend::Session;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -10,10 +10,10 @@ use qyard_model::units::{counted, format_duration, format_size};
 use qyard_model::{CLUSTER_QUEUE, DEFAULT_QUEUE, State, Tally, Target, Time};
 
 use crate::Usage;
-use crate::selection::{self, Jobs, States};
-use crate::session::Session;
+use crate::selection::{Jobs, States};
 use crate::terminal::{self, Table};
 use crate::{ExitStatus, SUCCESS};
+use qyard_frontend::Session;
 
 const LATEST_FINISHED: u32 = 10;
 const OVERVIEW_FINISHED: u32 = 5;
@@ -40,7 +40,8 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
         return list_tasks(&mut session, jobs, args.json);
     }
     let latest_finished = jobs.is_empty().then_some(LATEST_FINISHED);
-    let listing: Vec<_> = selection::by_home(jobs).into_iter().map(|jobs| Listing { jobs, latest_finished }).collect();
+    let listing: Vec<_> =
+        qyard_frontend::session::by_home(jobs).into_iter().map(|jobs| Listing { jobs, latest_finished }).collect();
     if args.json {
         // Rows that are out cannot be taken back, so only a list that is yet to begin is asked for again.
         session.ask(|client| print_json_rows(client, &listing))?;
@@ -227,7 +228,7 @@ pub(crate) fn overview(json: bool) -> Result<ExitStatus> {
             .zip(capacity.resources.values())
             .map(|((name, free), all)| format!("{free} of {all} {name}")),
     );
-    if status.cluster.is_some() && crate::session::HOST.get().is_none() {
+    if status.cluster.is_some() && qyard_frontend::session::HOST.get().is_none() {
         writeln!(io::stdout(), "{}; {jobs}", super::hosts::summary(&session.ask(Client::hosts)?))?;
     } else {
         writeln!(io::stdout(), "{}: {} free; {jobs}", status.host, room.join(", "))?;

@@ -7,8 +7,8 @@ use qyard_model::units::{counted, parse_duration};
 
 use crate::ExitStatus;
 use crate::selection::{self, Jobs, States};
-use crate::session::Session;
 use crate::terminal;
+use qyard_frontend::Session;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -29,7 +29,7 @@ pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     let (mut jobs, mut session) = (selection::required(args.jobs.selection(args.states.states))?, Session::new()?);
     session.follow(&mut jobs.queue)?;
     let mut pruned = Pruned::default();
-    for jobs in selection::by_home(jobs) {
+    for jobs in qyard_frontend::session::by_home(jobs) {
         let prune = Prune { jobs, ended_before: args.older_than.map(|age| Time::now() - age) };
         let part = session.once(|client| client.prune(&prune))?;
         pruned = Pruned { jobs: pruned.jobs + part.jobs, refused: [pruned.refused, part.refused].concat() };

@@ -10,9 +10,9 @@ use qyard_model::config::{Edit, Section, Table as Settings};
 use qyard_model::{HostName, printable};
 
 use super::config::{self, Keys, Manner, keys_help};
-use crate::session::Session;
 use crate::terminal::{self, Table};
 use crate::{ExitStatus, SUCCESS, config_file};
+use qyard_frontend::Session;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -144,7 +144,7 @@ fn in_brief(settings: &Settings) -> String {
 fn queues(host: Option<HostName>) -> Result<Vec<QueueRow>> {
     let mut session = host.into_iter().fold(Session::new()?, Session::at);
     let mut queues = session.ask(Client::queues)?;
-    let is_named = host.is_some() || crate::session::HOST.get().is_some();
+    let is_named = host.is_some() || qyard_frontend::session::HOST.get().is_some();
     if let Some(cluster) = session.ask(Client::status)?.cluster.filter(|cluster| !cluster.is_head && !is_named) {
         let of_head =
             session.at(cluster.head).ask(Client::queues).inspect_err(|error| terminal::say(error)).unwrap_or_default();

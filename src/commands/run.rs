@@ -1,31 +1,14 @@
-//! A job in the foreground: its streams are ours, a signal cancels it, and we exit as it does.
+//! A job in the foreground, as whose exit we exit.
 
-use std::fs::File;
-use std::io::{self, IsTerminal, Write};
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::FileTypeExt;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, Ordering};
-use std::thread;
-use std::time::Duration;
+use std::io::{self, IsTerminal};
 
-use anyhow::{Context, Result, ensure};
-use qyard_host::terminal::{PseudoTerminal, RawMode, copy_size_to, make_fifo};
-use qyard_model::api::{Action, Control, Selection, Submission};
-use qyard_model::{Bytes, Input, State, Stream, Target};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGWINCH};
-use signal_hook::iterator::Signals;
-use tempfile::TempDir;
+use anyhow::Result;
+use qyard_frontend::foreground::{self, Manner};
+use qyard_frontend::{Session, say};
+use qyard_model::{State, Target};
 
-use super::logs::{Layout, Printer};
 use crate::ExitStatus;
-use crate::session::Session;
 use crate::submission::Request;
-use crate::{Usage, terminal};
-
-/// A job that has not started by then is said to be waiting.
-const QUIET_FOR: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -42,177 +25,35 @@ pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     if args.pty {
         args.request.default_to_shell();
     }
-    let is_input_spent = args.request.reads_standard_input();
-    let mut submission = args.request.into_submission(session.home())?;
-    session.follow(&mut submission.queue)?;
-    // Input can be read once, so only a job that runs once gets it.
-    let runs_once =
-        submission.array.is_none() && submission.lines.is_none() && submission.options.retries.unwrap_or(0) == 0;
-    ensure!(!args.pty || runs_once, Usage("--pty is for a job that runs once: no array and no retries".into()));
-    let pty = args.pty.then(PseudoTerminal::open).transpose().context("cannot open a pseudo-terminal")?;
-    submission.input = pty.as_ref().map(|pty| Input::Terminal(pty.path.clone().into()));
-    // A relay must not take another session's terminal that has been given the same number.
-    let _link = pty
-        .as_ref()
-        .filter(|_| session.home().cluster_sign().exists())
-        .map(|pty| {
-            let link = Doorway::new()?;
-            std::os::unix::fs::symlink(&pty.path, &link.own_path)?;
-            submission.input = Some(Input::Terminal(link.path_for_job.clone()));
-            anyhow::Ok(link)
-        })
-        .transpose()?;
-    // A terminal and /dev/null have nothing to pass on.
-    let input = File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata()?.file_type();
-    let has_input = pty.is_none() && !is_input_spent && !input.is_char_device();
-    if has_input && !runs_once && io::stderr().is_terminal() {
-        terminal::say("standard input is not passed to an array, or to a job with retries");
-    }
-    let _fifo = (has_input && runs_once).then(|| pipe_input(&mut submission)).transpose()?;
-
-    // From here on a signal waits until there is a job to cancel.
-    let hangup = (!qyard_host::background::ignores_hangup()).then_some(SIGHUP);
-    let signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup))?;
-    let job = session.ask(|client| client.submit(&submission))?;
-    let interruption = cancel_on(signals, job);
-    match pty {
-        Some(pty) => relay_terminal(&mut session, job, pty)?,
-        None => relay_output(&submission, job, &interruption)?,
-    }
-    session.ask(|client| client.wait(&Selection::of(job), |_| {}))?;
-    exit_as(&mut session, job, interruption.load(Ordering::Relaxed))
-}
-
-/// A place for what the job is to open. The job reaches it through our own descriptors, so if we are
-/// killed it fails to start, where it could otherwise wait for ever.
-struct Doorway {
-    own_path: PathBuf,
-    path_for_job: Bytes,
-    _folder: (TempDir, File),
-}
-
-impl Doorway {
-    fn new() -> Result<Self> {
-        let folder =
-            tempfile::Builder::new().prefix("qyard-").tempdir().context("cannot make a folder for the job's input")?;
-        let (name, handle) = (format!("input-{:x}", qyard_host::machine::random()?), File::open(folder.path())?);
-        let path_for_job = format!("/proc/{}/fd/{}/{name}", std::process::id(), handle.as_raw_fd()).as_str().into();
-        Ok(Self { own_path: folder.path().join(name), path_for_job, _folder: (folder, handle) })
-    }
-}
-
-/// Passes a pipe or file on to the job. The FIFO lives as long as what is returned.
-fn pipe_input(submission: &mut Submission) -> Result<Doorway> {
-    let doorway = Doorway::new()?;
-    let fifo = doorway.own_path.clone();
-    make_fifo(&fifo)?;
-    submission.input = Some(Input::Pipe(doorway.path_for_job.clone()));
-    // The open returns when the job has opened its end, so no input is read before the job runs.
-    thread::spawn(move || io::copy(&mut io::stdin(), &mut File::options().write(true).open(fifo)?));
-    Ok(doorway)
-}
-
-fn cancel(job: Target) {
-    let control = Control { jobs: Selection::of(job), action: Action::Cancel };
-    if let Err(error) = Session::patient().and_then(|mut session| session.ask(|client| client.control(&control))) {
-        terminal::say(format_args!("cannot cancel job {job}: {error:#}"));
-    }
-}
-
-/// The first signal cancels the job, and is noted in the value returned. A second leaves at once.
-fn cancel_on(mut signals: Signals, job: Target) -> Arc<AtomicI32> {
-    let interruption = Arc::new(AtomicI32::new(0));
-    let noted = interruption.clone();
-    thread::spawn(move || {
-        for signal in &mut signals {
-            if noted.swap(signal, Ordering::Relaxed) != 0 {
-                std::process::exit(128 + signal);
-            }
-            cancel(job);
+    let manner = Manner { has_terminal: args.pty, is_input_spent: args.request.reads_standard_input() };
+    let mut submission = args.request.into_submission(&mut session)?;
+    let attend = |_: &mut Session, job| {
+        let tell = move |state| say(format_args!("job {job} is {state}; Ctrl-C cancels it"));
+        if io::stderr().is_terminal() || manner.has_terminal {
+            std::thread::spawn(move || foreground::await_start(&mut Session::patient()?, job, tell));
         }
-    });
-    interruption
-}
-
-fn relay_output(submission: &Submission, job: Target, interruption: &AtomicI32) -> Result<()> {
-    if io::stderr().is_terminal() {
-        thread::spawn(move || {
-            thread::sleep(QUIET_FOR);
-            Session::patient().and_then(|mut session| has_started(&mut session, job, true))
-        });
-    }
-    let relay = |stream, out: &mut dyn Write| {
-        let mut printer = Printer::new(job, stream, Layout::Plain, out);
-        (printer.follow, printer.has_every_attempt) = (true, true);
-        match printer.print(&mut Session::patient()?, None) {
-            // As in a pipeline, a job whose reader has left is ended.
-            Err(error) if terminal::is_closed_pipe(&error) => {
-                interruption.store(SIGPIPE, Ordering::Relaxed);
-                cancel(job);
-                Ok(())
-            }
-            result => result,
-        }
+        Ok(())
     };
-    thread::scope(|scope| {
-        let errors =
-            submission.options.error.is_none().then(|| scope.spawn(|| relay(Stream::Stderr, &mut io::stderr())));
-        if submission.options.output.is_none() {
-            relay(Stream::Stdout, &mut io::stdout())?;
-        }
-        errors.map_or(Ok(()), |thread| thread.join().expect("the relay does not panic"))
-    })
+    let (job, interruption) = foreground::run(
+        &mut session,
+        (&mut submission.job, manner),
+        |session, job| super::submit::send(session, job, submission.is_foreign),
+        attend,
+    )?;
+    exit_as(&mut session, job, interruption)
 }
 
-/// Also true if it has ended without starting.
-fn has_started(session: &mut Session, job: Target, tell_if_not: bool) -> Result<bool> {
-    let detail = session.ask(|client| client.job(job))?;
-    let row = detail.job()?.row;
-    let has_started = row.started_at.is_some() || row.state.is_final();
-    if !has_started && tell_if_not {
-        terminal::say(format_args!("job {job} is {}; Ctrl-C cancels it", row.state));
-    }
-    Ok(has_started)
-}
-
-fn relay_terminal(
-    session: &mut Session,
-    job: Target,
-    PseudoTerminal { master, slave, .. }: PseudoTerminal,
-) -> Result<()> {
-    // Until the job starts, Ctrl-C has to stay a signal.
-    let pause = QUIET_FOR / 40;
-    let mut looks = 0;
-    while !has_started(session, job, looks == 40)? {
-        looks += 1;
-        thread::sleep(if looks < 40 { pause } else { pause * 10 });
-    }
-    let _raw = io::stdin().is_terminal().then(RawMode::enter).transpose()?;
-    let (mut keys, mut screen, window) = (master.try_clone()?, master.try_clone()?, master);
-    let mut resizes = Signals::new([SIGWINCH])?;
-    thread::spawn(move || resizes.forever().for_each(|_| copy_size_to(&window)));
-    // The end of piped input is passed on as Ctrl-D.
-    thread::spawn(move || io::copy(&mut io::stdin(), &mut keys).and_then(|_| keys.write_all(b"\x04")));
-    let mut unbuffered = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let output = thread::spawn(move || io::copy(&mut screen, &mut unbuffered));
-    session.ask(|client| client.wait(&Selection::of(job), |_| {}))?;
-    // With the last of its other ends closed, reading the master fails once it is drained.
-    drop(slave);
-    let _ = output.join();
-    Ok(())
-}
-
-fn exit_as(session: &mut Session, job: Target, interruption: i32) -> Result<ExitStatus> {
+fn exit_as(session: &mut Session, job: Target, interruption: Option<u8>) -> Result<ExitStatus> {
     let detail = session.ask(|client| client.job(job))?;
     let job = detail.job()?;
     let row = &job.row;
     let is_own_doing = row.reason.is_none() && row.signal.is_none() && row.tasks.is_none();
-    if row.state != State::Succeeded && !is_own_doing && interruption != SIGPIPE {
-        terminal::say(super::wait::verdict(&job));
+    if row.state != State::Succeeded && !is_own_doing && interruption != qyard_host::signal_number("PIPE") {
+        say(super::wait::verdict(&job));
     }
     Ok(match (row.state, row.exit_code, row.signal) {
         (State::Succeeded, ..) => 0,
-        _ if interruption != 0 => 128 + interruption as u8,
+        _ if let Some(signal) = interruption => 128 + signal,
         (_, Some(code @ 1..), _) => code,
         (_, _, Some(signal)) => signal.saturating_add(128),
         _ => 1,

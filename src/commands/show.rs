@@ -4,20 +4,25 @@ use std::time::Duration;
 
 use anyhow::Result;
 use qyard_model::api::{JobDetail, TaskQuery};
-use qyard_model::units::{format_duration, format_size};
+use qyard_model::units::{counted, format_duration, format_size};
 use qyard_model::{Condition, State, Target, Time};
 
-use crate::session::Session;
 use crate::terminal;
 use crate::{ExitStatus, SUCCESS};
+use qyard_frontend::Session;
 
 const FAILED_TASKS_SHOWN: u32 = 10;
+/// The latest.
+const STEPS_SHOWN: usize = 20;
 const DEPENDENCIES_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// 12, an array task 12_3, or last
     id: Target,
+    /// Print the copy of its script instead
+    #[arg(long, conflicts_with = "json")]
+    script: bool,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -25,6 +30,10 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
+    if args.script {
+        io::stdout().write_all(&session.ask(|client| client.script(args.id))?)?;
+        return Ok(SUCCESS);
+    }
     let json = session.ask(|client| client.job(args.id))?;
     let job = json.job()?;
     if args.json {
@@ -76,6 +85,7 @@ fn describe(job: &JobDetail) -> String {
     optional!("line", job.line);
     optional!("command", Some(&job.command_line).filter(|_| !job.private));
     optional!("folder", Some(&job.folder).filter(|_| !job.private));
+    optional!("input", job.input);
     optional!("output", job.output);
     optional!("error", job.error);
     for (label, paths) in [("stage in", &job.stage_in), ("stage out", &job.stage_out)] {
@@ -96,7 +106,10 @@ fn describe(job: &JobDetail) -> String {
         listed(job.assigned_gpus.iter().map(|gpu| format!("{} ({})", gpu.index, gpu.model)).collect())
     );
     optional!("resources", listed(job.resources.iter().map(|(name, count)| format!("{name}={count}")).collect()));
-    optional!("classes", listed(job.classes.iter().cloned().collect()));
+    optional!(
+        "classes",
+        listed(job.classes.iter().cloned().chain(job.not_classes.iter().map(|name| format!("not {name}"))).collect())
+    );
     optional!(
         "limits",
         listed(job.limits.iter().map(|(limit, value)| format!("{limit}={}", limit.format(*value))).collect())
@@ -111,10 +124,14 @@ fn describe(job: &JobDetail) -> String {
     optional!("time limit", job.time_limit_seconds.map(duration));
     optional!("start at", job.start_at.map(terminal::local_time));
     optional!("retries", Some(job.retries).filter(|retries| *retries > 0));
+    let requeue_on = job.requeue_on.exit_code.map(|code| format!("exit code {code}")).into_iter();
+    optional!("requeue on", listed(requeue_on.chain(job.requeue_on.loss.then(|| "loss".into())).collect()));
+    job.tags.iter().for_each(|(name, text)| field("tag", Some(&format_args!("{name}={text}"))));
     for after in job.after.iter().take(DEPENDENCIES_SHOWN) {
         let condition = match after.condition {
             Condition::Succeeded => "succeeds",
             Condition::Failed => "fails",
+            Condition::Started => "starts",
             Condition::Ended => "ends",
         };
         field("after", Some(&format_args!("{} {condition} ({})", after.id, if after.met { "met" } else { "not met" })));
@@ -126,6 +143,18 @@ fn describe(job: &JobDetail) -> String {
     optional!("run time", running_for.or(job.wall_seconds.map(duration)));
     optional!("cpu time", job.cpu_seconds.map(duration));
     optional!("peak memory", job.peak_memory_bytes.map(|bytes| format_size(bytes.unsigned_abs())));
+
+    for step in &job.steps[job.steps.len().saturating_sub(STEPS_SHOWN)..] {
+        let unended = if row.state.is_final() { "ended with the job" } else { "running" };
+        let end = step.end.map_or(unended.into(), |end| {
+            format!(
+                "{} after {}",
+                qyard_host::describe_outcome(end.outcome),
+                format_duration(end.at.since(step.started_at))
+            )
+        });
+        field("step", Some(&format_args!("{} {}, {}: {end}", step.number, step.name, counted(step.tasks, "task"))));
+    }
 
     text.push('\n');
     for event in &job.timeline {

@@ -6,8 +6,8 @@ use qyard_model::units::counted;
 
 use crate::ExitStatus;
 use crate::selection::{self, Jobs};
-use crate::session::Session;
 use crate::terminal::{self, ProgressBar};
+use qyard_frontend::Session;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -24,7 +24,7 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     session.follow(&mut jobs.queue)?;
     jobs.ids = jobs.ids.into_iter().map(|id| session.pin(id)).collect::<Result<_>>()?;
     let mut all = Progress { done: true, ..Progress::default() };
-    for jobs in selection::by_home(jobs) {
+    for jobs in qyard_frontend::session::by_home(jobs) {
         let part = wait_at_home(&mut session, &jobs, args.json)?;
         (all.total, all.finished) = (all.total + part.total, all.finished + part.finished);
         (all.failed, all.cancelled) = (all.failed + part.failed, all.cancelled + part.cancelled);

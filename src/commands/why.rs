@@ -5,8 +5,8 @@ use qyard_model::api::Blocker;
 use qyard_model::units::format_duration;
 use qyard_model::{Target, Time};
 
-use crate::session::Session;
 use crate::{ExitStatus, SUCCESS, terminal};
+use qyard_frontend::Session;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

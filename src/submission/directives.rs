@@ -1,4 +1,4 @@
-//! `#QYARD` lines at the top of a script.
+//! `#QYARD` lines at the top of a script, and other systems' lines beside them.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use anyhow::{Result, anyhow, bail};
 use bstr::ByteSlice;
 use clap::{CommandFactory, FromArgMatches};
+use qyard_dialects::Foreign;
 use qyard_model::printable;
 
 use super::options::Options;
@@ -13,7 +14,18 @@ use crate::terminal;
 
 const PREFIX: &[u8] = b"#QYARD";
 
-const FOREIGN: [&[u8]; 3] = [b"#SBATCH ", b"#PBS ", b"#$ -"];
+#[derive(Default)]
+pub(super) struct Directives {
+    /// A later line overrides an earlier one, and any of them the foreign ones.
+    pub(super) own: Vec<Options>,
+    pub(super) foreign: Option<Foreign>,
+}
+
+impl Directives {
+    pub(super) fn is_empty(&self) -> bool {
+        self.own.is_empty() && self.foreign.is_none()
+    }
+}
 
 #[derive(clap::Parser)]
 #[command(no_binary_name = true, disable_help_flag = true, args_override_self = true)]
@@ -33,10 +45,9 @@ fn options_on(line: &[u8]) -> Option<&[u8]> {
     (is_directive && prefix.eq_ignore_ascii_case(PREFIX)).then_some(rest)
 }
 
-/// `None` if the script has no directives. They end at its first command.
-pub(super) fn read(script: &[u8], name: &str) -> Result<Option<Options>> {
-    let (mut found, mut parser) = (None::<Options>, None);
-    let mut foreign = None;
+/// They end at the script's first command. `system` is from `--directives`.
+pub(super) fn read(script: &[u8], name: &str, system: Option<&str>) -> Result<Directives> {
+    let (mut own, mut parser) = (Vec::new(), None);
     let mut lines = (1..).zip(script.lines().map(<[u8]>::trim_ascii));
     for (number, line) in lines.by_ref().take_while(|(_, line)| line.is_empty() || line.starts_with(b"#")) {
         if let Some(text) = options_on(line) {
@@ -45,13 +56,8 @@ pub(super) fn read(script: &[u8], name: &str) -> Result<Option<Options>> {
             if options.changeable.paths().any(|path| path.as_os_str().as_encoded_bytes().contains(&b'$')) {
                 bail!("{name}, line {number}: variables are not filled in here; use ~, {{id}}, {{task}} or {{name}}");
             }
-            found = Some(options.over(found.unwrap_or_default()));
-        } else if FOREIGN.iter().any(|prefix| line.starts_with(prefix)) {
-            foreign.get_or_insert(number);
+            own.push(options);
         }
-    }
-    if let Some(number) = foreign.filter(|_| found.is_none()) {
-        terminal::say(format_args!("{name}, line {number}: another system's directives are ignored; use #QYARD"));
     }
     // No error: it may be in a here-document for another submission.
     if let Some((number, _)) = lines.find(|(_, line)| options_on(line).is_some()) {
@@ -59,7 +65,8 @@ pub(super) fn read(script: &[u8], name: &str) -> Result<Option<Options>> {
             "{name}, line {number}: this directive is ignored, as it comes after the first command"
         ));
     }
-    Ok(found)
+    let system = system.or(own.iter().rev().find_map(|options| options.directives.as_deref()));
+    Ok(Directives { foreign: Foreign::read(script, name, system)?, own })
 }
 
 fn parse(parser: &mut clap::Command, text: &[u8]) -> Result<Options, String> {

@@ -4,24 +4,22 @@ mod directives;
 mod options;
 mod program;
 mod resources;
-mod travel;
 
 use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
 use std::path::Path;
 
 use anyhow::Result;
 use bstr::ByteSlice;
-use qyard_host::{Home, machine};
-use qyard_model::api::{JobOptions, Submission};
-use qyard_model::{Bytes, Time, limits};
+use qyard_frontend::{Session, surroundings};
+use qyard_model::api::Submission;
+use qyard_model::{Bytes, OutputPattern, limits};
 
 use crate::text;
-pub(crate) use options::Changeable;
 use options::Options;
+pub(crate) use options::{Changeable, check_paths};
 use program::Program;
-pub(crate) use resources::named_count;
-pub(crate) use travel::prepare_for_travel;
+pub(crate) use resources::{named_count, reach, signal};
 
 // What `submit` and `run` both take. Not a doc comment, which would replace their help.
 #[derive(clap::Args)]
@@ -54,75 +52,52 @@ impl Request {
         }
     }
 
-    pub(crate) fn into_submission(self, home: &Home) -> Result<Submission> {
+    pub(crate) fn into_submission(self, session: &mut Session) -> Result<Prepared> {
         let mut program = match self.shell_line {
             Some(line) => Program::shell_line(line, self.command)?,
             None => Program::find(self.command, &self.options)?,
         };
-        let options = self.options.over(program.directives.take().unwrap_or_default());
-        let lines = options.each_line.as_deref().map(read_lines).transpose()?;
-        let (array, at_once) = options.array.map(|array| (array.indices, array.at_once)).unzip();
-        let mut job = options.changeable.into_api()?;
-        job.name = job.name.or(Some(program.name));
-        job.at_once = job.at_once.or(at_once.flatten());
-        job.folder = Some(job.folder.map_or_else(|| options::current_folder().map(Bytes::from), Ok)?);
-        program.file.iter().try_for_each(|file| refuse_overwriting(file, &job))?;
+        let (own, foreign) = (std::mem::take(&mut program.directives.own), program.directives.foreign.take());
+        let own = own.into_iter().chain([self.options]).map(Options::into_api).collect::<Result<Vec<_>>>()?;
+        let is_array = own.iter().any(|(wishes, each_line)| wishes.array.is_some() || each_line.is_some());
+        let base = foreign.as_ref().map(|foreign| foreign.wishes(session, is_array)).transpose()?;
+        let mut submission = base.unwrap_or_default();
+        for (wishes, each_line) in own {
+            if wishes.array.is_some() || each_line.is_some() {
+                (submission.array, submission.lines) =
+                    (wishes.array, each_line.as_deref().map(read_lines).transpose()?);
+            }
+            submission.queue = wishes.queue.or(submission.queue);
+            submission.hold |= wishes.hold;
+            submission.options = wishes.options.over(submission.options);
+        }
+        let (job, home) = (&mut submission.options, session.home());
+        job.name.get_or_insert(program.name);
+        options::check_paths(job)?;
         // A job that is copied to another host needs its own program too.
-        let folder = job.folder.clone().unwrap_or_default();
-        let own_program = program.file.as_ref().filter(|file| job.stages() && file.starts_with(folder.as_path()));
-        job.stage_in.extend(own_program.map(|file| qyard_model::OutputPattern(file.clone().into())));
-        prepare_for_travel(home, &mut job)?;
+        if let Some(file) = program.file.as_ref().filter(|_| job.stages()) {
+            let folder = job.folder.clone().map_or_else(|| surroundings::current_folder().map(Bytes::from), Ok)?;
+            job.stage_in.extend(file.starts_with(folder.as_path()).then(|| OutputPattern(file.clone().into())));
+        }
         let runs_in_place = |file: &Bytes| program.command.contains(file) && home.cluster_sign().exists();
-        let in_place = program.file.map(Bytes::from).filter(runs_in_place);
-        job.environment.splice(..0, inherited_environment(home));
-        Ok(Submission {
-            key: Some(new_key()?),
-            command: program.command,
-            script: program.script,
-            script_at: program.script_at,
-            has_default_shell: program.has_default_shell,
-            summary: program.summary,
-            program: in_place,
-            umask: Some(machine::umask()),
-            input: None,
-            queue: options.queue,
-            array,
-            lines,
-            hold: options.hold,
-            options: job,
-        })
+        submission.program = program.file.clone().map(Bytes::from).filter(runs_in_place);
+        (submission.command, submission.summary) = (program.command, program.summary);
+        (submission.script, submission.script_at) = (program.script, program.script_at);
+        submission.has_default_shell = program.has_default_shell;
+        surroundings::complete(home, &mut submission, program.file.as_deref())?;
+        let inherited = match &foreign {
+            Some(foreign) => foreign.environment(home, &submission)?,
+            None => surroundings::environment(home),
+        };
+        submission.options.environment.splice(..0, inherited);
+        Ok(Prepared { job: submission, is_foreign: foreign.is_some() })
     }
 }
 
-fn refuse_overwriting(program: &Path, job: &JobOptions) -> Result<()> {
-    for pattern in job.output.iter().chain(&job.error) {
-        let path = job.folder.clone().unwrap_or_default().as_path().join(pattern.0.as_path());
-        let is_same = path.canonicalize().is_ok_and(|path| program.canonicalize().is_ok_and(|program| program == path));
-        anyhow::ensure!(!is_same, "the output would overwrite {}, which the job runs", pattern.0);
-    }
-    Ok(())
-}
-
-/// It starts with the time, so that the store's index of keys grows at one end.
-fn new_key() -> Result<String> {
-    Ok(format!("{:x}{:016x}", Time::now().0, machine::random()?))
-}
-
-fn inherited_environment(home: &Home) -> impl Iterator<Item = Bytes> {
-    // What an enclosing job was given is no use to another.
-    let lent = [("QYARD_GPUS", "CUDA_VISIBLE_DEVICES"), ("QYARD_SCRATCH", "TMPDIR")];
-    let is_lent =
-        move |name: &OsString| lent.iter().any(|(sign, lent)| name == lent && std::env::var_os(sign).is_some());
-    std::env::vars_os().filter(move |(name, _)| !name.as_bytes().starts_with(b"=") && !is_lent(name)).map(
-        |(name, value)| {
-            // A relative path would lead a job in another folder to another daemon.
-            let value = if name == "QYARD_HOME" { home.root().as_os_str() } else { &value };
-            let mut entry = name.into_vec();
-            entry.push(b'=');
-            entry.extend(value.as_bytes());
-            Bytes(entry)
-        },
-    )
+pub(crate) struct Prepared {
+    pub(crate) job: Submission,
+    /// Its script has another system's directives.
+    pub(crate) is_foreign: bool,
 }
 
 fn read_lines(path: &Path) -> Result<Bytes> {

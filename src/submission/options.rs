@@ -6,9 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use qyard_model::api::{After, JobOptions};
+use qyard_frontend::surroundings;
+use qyard_model::api::{After, JobOptions, Submission};
 use qyard_model::units::parse_duration;
-use qyard_model::{ArraySpec, Bytes, Condition, MailEvent, OutputPattern, Refusal, Target, Time, check_address};
+use qyard_model::{
+    ArraySpec, Bytes, Condition, FILL_PREFIX, MailEvent, OutputPattern, Refusal, RequeueOn, Target, Time,
+    check_address, check_label,
+};
 
 use super::resources::Resources;
 use crate::{Usage, terminal, when};
@@ -29,6 +33,9 @@ pub(crate) struct Options {
     /// Do not start until released
     #[arg(long)]
     pub(super) hold: bool,
+    /// Whose directives to read in a script beside #QYARD; by default those that come first
+    #[arg(long, value_name = "SYSTEM", value_parser = ["slurm", "grid-engine", "pbs", "none"])]
+    pub(super) directives: Option<String>,
 }
 
 // The options that `modify` takes too. Not a doc comment, which would replace its help.
@@ -51,6 +58,9 @@ pub(crate) struct Changeable {
     /// Run again up to N times after a failure
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
+    /// Queue it again, using no retry, after this exit code, or if its host is lost: 99, loss, 99,loss or none
+    #[arg(long, value_name = "CODE,loss", value_parser = requeue_on)]
+    requeue_on: Option<RequeueOn>,
     /// Run at most N of an array's tasks at a time; 0 for no limit
     #[arg(long, value_name = "N")]
     at_once: Option<u32>,
@@ -63,12 +73,27 @@ pub(crate) struct Changeable {
     /// Start after this job has failed or been cancelled
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     after_fail: Vec<Target>,
-    /// Write standard output to this file; {id}, {task} and {name} are filled in
+    /// Start after this job has started
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    after_start: Vec<Target>,
+    /// Start after your unfinished jobs of this name have ended; * and ? are wildcards
+    #[arg(long, value_name = "NAME")]
+    after_name: Vec<OsString>,
+    /// Read standard input from this file
+    #[arg(long, value_name = "FILE", value_parser = path())]
+    input: Option<PathBuf>,
+    /// Write standard output to this file; {id}, {task}, {name} and {host} are filled in
     #[arg(short, long, value_name = "FILE", value_parser = output_path())]
     output: Option<PathBuf>,
     /// Write standard error to this file, which may be the same
     #[arg(short, long, value_name = "FILE", value_parser = output_path())]
     error: Option<PathBuf>,
+    /// Send standard error wherever standard output goes
+    #[arg(long, conflicts_with = "error")]
+    merge: bool,
+    /// Add to those files, and never empty them
+    #[arg(long)]
+    append: bool,
     /// Run in this folder, not the current one
     #[arg(long, value_name = "FOLDER", value_parser = path())]
     pub(super) chdir: Option<PathBuf>,
@@ -81,6 +106,12 @@ pub(crate) struct Changeable {
     /// Set a variable for the job; may be repeated
     #[arg(long, value_name = "NAME=VALUE")]
     pub(super) env: Vec<OsString>,
+    /// The same, with placeholders such as {id}, {task}, {host} and {cpus} filled in for each task
+    #[arg(long, value_name = "NAME=TEXT")]
+    fill: Vec<OsString>,
+    /// Record something with the job, for `show`; may be repeated
+    #[arg(long, value_name = "NAME=TEXT", value_parser = tag)]
+    tag: Vec<(String, Bytes)>,
     /// Mail you when it ends; an array sends one summary
     #[arg(long)]
     mail: bool,
@@ -101,6 +132,23 @@ struct MailEvents(Vec<MailEvent>);
 fn mail_events(text: &str) -> Result<MailEvents> {
     let words = text.split(',').map(str::trim).filter(|_| !text.eq_ignore_ascii_case("none"));
     words.map(str::parse).collect::<Result<_, _>>().map(MailEvents).context("write any of start,end,fail, or none")
+}
+
+fn tag(text: &str) -> Result<(String, Bytes)> {
+    let (name, value) = text.split_once('=').context("write NAME=TEXT")?;
+    Ok((check_label(name)?, value.into()))
+}
+
+fn requeue_on(text: &str) -> Result<RequeueOn> {
+    let mut ends = RequeueOn::default();
+    for word in text.split(',').filter(|_| !text.eq_ignore_ascii_case("none")) {
+        match word.parse() {
+            Ok(code) if ends.exit_code.is_none() => ends.exit_code = Some(code),
+            _ if word.eq_ignore_ascii_case("loss") => ends.loss = true,
+            _ => bail!("write one exit code from 1 to 255, loss, both, or none"),
+        }
+    }
+    Ok(ends)
 }
 
 /// No shell has seen a directive, nor the `~` in `--output=~/x`.
@@ -126,69 +174,59 @@ fn time_limit(text: &str) -> Result<Duration, Refusal> {
     limit.ok_or_else(|| Refusal::invalid("that leaves no time to run; `none` means no limit"))
 }
 
-pub(super) fn current_folder() -> Result<PathBuf> {
-    std::env::current_dir().context("the current folder is gone; change to one that exists")
+impl Options {
+    /// With the file for `--each-line`.
+    pub(super) fn into_api(self) -> Result<(Submission, Option<PathBuf>)> {
+        let (array, at_once) = self.array.map(|array| (array.indices, array.at_once)).unzip();
+        let mut options = self.changeable.into_api()?;
+        options.at_once = options.at_once.or(at_once.flatten());
+        Ok((Submission { queue: self.queue, array, hold: self.hold, options, ..Submission::default() }, self.each_line))
+    }
 }
 
-impl Options {
-    /// These options, with `base` filling in what they leave open.
-    pub(super) fn over(self, base: Self) -> Self {
-        let has_own_tasks = self.array.is_some() || self.each_line.is_some();
-        let mut changeable = self.changeable;
-        changeable.at_once = changeable.at_once.or(self.array.as_ref().and_then(|array| array.at_once));
-        let (array, each_line) =
-            if has_own_tasks { (self.array, self.each_line) } else { (base.array, base.each_line) };
-        Self {
-            changeable: changeable.over(base.changeable),
-            queue: self.queue.or(base.queue),
-            array,
-            each_line,
-            hold: self.hold || base.hold,
+/// Refuses what is missing now, unless an earlier job may yet make it.
+fn lacks(has_dependencies: bool, complaint: String) -> Result<()> {
+    if !has_dependencies {
+        bail!(complaint);
+    }
+    terminal::say(format_args!("{complaint} (queued anyway, in case a job that it waits for makes it)"));
+    Ok(())
+}
+
+/// Once all of a job's options are together.
+pub(crate) fn check_paths(job: &JobOptions) -> Result<()> {
+    if let Some(folder) = job.folder.as_ref().filter(|folder| !folder.as_path().is_dir()) {
+        lacks(job.waits(), format!("there is no folder {folder}"))?;
+    }
+    let staged = job.stage_in.iter().map(|path| (path, "stage in"));
+    for (OutputPattern(path), purpose) in staged.chain(job.input_file.iter().map(|path| (path, "read"))) {
+        if !path.contains(&b'{') && !job.folder.clone().unwrap_or_default().as_path().join(path.as_path()).exists() {
+            lacks(job.waits(), format!("there is no {path} to {purpose}"))?;
         }
     }
+    if let Some(at) = job.start_at.filter(|at| Time::now().since(*at) > Duration::from_secs(60)) {
+        terminal::say(format_args!("{} has passed, so the job can start at once", terminal::local_time(at)));
+    }
+    Ok(())
 }
 
 impl Changeable {
-    fn over(self, base: Self) -> Self {
-        Self {
-            name: self.name.or(base.name),
-            priority: self.priority.or(base.priority),
-            resources: self.resources.over(base.resources),
-            time: self.time.or(base.time),
-            at: self.at.or(base.at),
-            retries: self.retries.or(base.retries),
-            at_once: self.at_once.or(base.at_once),
-            after: [base.after, self.after].concat(),
-            after_any: [base.after_any, self.after_any].concat(),
-            after_fail: [base.after_fail, self.after_fail].concat(),
-            output: self.output.or(base.output),
-            error: self.error.or(base.error),
-            chdir: self.chdir.or(base.chdir),
-            stage_in: [base.stage_in, self.stage_in].concat(),
-            stage_out: [base.stage_out, self.stage_out].concat(),
-            env: [base.env, self.env].concat(),
-            mail: self.mail || base.mail,
-            mail_on: self.mail_on.or(base.mail_on),
-            mail_to: self.mail_to.or(base.mail_to),
-            on_end: self.on_end.or(base.on_end),
-        }
-    }
-
     pub(super) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.output.iter().chain(&self.error).chain(&self.chdir).chain(&self.stage_in).chain(&self.stage_out)
+        self.output
+            .iter()
+            .chain(&self.error)
+            .chain(&self.input)
+            .chain(&self.chdir)
+            .chain(&self.stage_in)
+            .chain(&self.stage_out)
     }
 
-    fn has_dependencies(&self) -> bool {
-        !(self.after.is_empty() && self.after_any.is_empty() && self.after_fail.is_empty())
+    fn waits_for_ids(&self) -> bool {
+        [&self.after, &self.after_any, &self.after_fail, &self.after_start].iter().any(|ids| !ids.is_empty())
     }
 
-    /// Refuses what is missing now, unless an earlier job may yet make it.
     pub(super) fn lacks(&self, complaint: String) -> Result<()> {
-        if !self.has_dependencies() {
-            bail!(complaint);
-        }
-        terminal::say(format_args!("{complaint} (queued anyway, in case a job that it waits for makes it)"));
-        Ok(())
+        lacks(self.waits_for_ids() || !self.after_name.is_empty(), complaint)
     }
 
     pub(crate) fn into_api(self) -> Result<JobOptions> {
@@ -200,22 +238,11 @@ impl Changeable {
             .transpose()
             .context("cannot find the folder for --chdir")?
             .map(Bytes::from);
-        if let Some(folder) = &folder {
-            if !folder.as_path().is_dir() {
-                self.lacks(format!("there is no folder {folder}"))?;
-            }
-            environment.push(Bytes([b"PWD=", &**folder].concat()));
-        }
-        for path in self.stage_in.iter().filter(|path| !path.as_os_str().as_encoded_bytes().contains(&b'{')) {
-            if !folder.as_ref().map_or(path.clone(), |folder| folder.as_path().join(path)).exists() {
-                self.lacks(format!("there is no {} to stage in", Bytes::from(path.clone())))?;
-            }
-        }
-        if let Some(at) = self.at.filter(|at| Time::now().since(*at) > Duration::from_secs(60)) {
-            terminal::say(format_args!("{} has passed, so the job can start at once", terminal::local_time(at)));
-        }
-        let has_dependencies = self.has_dependencies();
-        for entry in self.env.into_iter().map(Bytes::from) {
+        environment.extend(folder.as_ref().map(|folder| surroundings::entry("PWD", &**folder)));
+        let has_dependencies = self.waits_for_ids();
+        let filled = self.fill.into_iter().map(|entry| (FILL_PREFIX, entry));
+        for (prefix, entry) in self.env.into_iter().map(|entry| ("", entry)).chain(filled) {
+            let entry = Bytes::from(entry);
             let name = entry.split(|byte| *byte == b'=').next().unwrap_or_default();
             if name.is_empty() || name.len() == entry.len() {
                 bail!(Usage(format!("--env takes NAME=VALUE, not '{entry}'")));
@@ -223,12 +250,13 @@ impl Changeable {
             if qyard_model::JOB_VARIABLES.iter().any(|own| own.as_bytes() == name) {
                 bail!(Usage(format!("--env cannot set {}: qyard sets it for each job", Bytes::from(name))));
             }
-            environment.push(entry);
+            environment.push(Bytes([prefix.as_bytes(), &entry].concat()));
         }
         let conditions = [
             (self.after, Condition::Succeeded),
             (self.after_any, Condition::Ended),
             (self.after_fail, Condition::Failed),
+            (self.after_start, Condition::Started),
         ];
         let after =
             conditions.into_iter().flat_map(|(ids, condition)| ids.into_iter().map(move |id| After { id, condition }));
@@ -245,6 +273,12 @@ impl Changeable {
             output: self.output.map(|path| OutputPattern(path.into())),
             error: self.error.map(|path| OutputPattern(path.into())),
             environment,
+            after_names: self.after_name.into_iter().map(Into::into).collect(),
+            requeue_on: self.requeue_on,
+            input_file: self.input.map(|path| OutputPattern(path.into())),
+            appends: self.append.then_some(true),
+            merges: self.merge.then_some(true),
+            tags: self.tag.into_iter().collect(),
             mail: self.mail_on.map(|events| events.0).or(self.mail.then(|| vec![MailEvent::End])),
             mail_to: self.mail_to,
             on_end: self.on_end.map(Into::into),

@@ -13,7 +13,7 @@ use bstr::ByteSlice;
 use qyard_host::machine;
 use qyard_model::{Bytes, DEFAULT_PATH, limits, printable};
 
-use super::directives;
+use super::directives::{self, Directives};
 use super::options::Options;
 use crate::{Usage, text};
 
@@ -33,7 +33,7 @@ pub(super) struct Program {
     pub(super) file: Option<PathBuf>,
     pub(super) name: Bytes,
     pub(super) summary: Option<Bytes>,
-    pub(super) directives: Option<Options>,
+    pub(super) directives: Directives,
 }
 
 fn base_name(word: &[u8]) -> Bytes {
@@ -113,13 +113,15 @@ impl Program {
     fn script(content: &[u8], path: Option<&Path>, name: &str, options: &Options) -> Result<Self> {
         let script = text::clean(content);
         ensure!(!script.trim_ascii().is_empty(), "{name} is empty");
-        let directives = directives::read(&script, name)?;
+        let directives = directives::read(&script, name, options.directives.as_deref())?;
         let first_line = script.trim_ascii_start().lines().next().unwrap_or_default();
-        let mut command = interpreter(first_line, path, name, options)?;
-        let has_default_shell = !first_line.starts_with(b"#!");
+        let shell = directives.foreign.as_ref().and_then(|foreign| foreign.shell());
+        let has_default_shell = shell.is_none() && !first_line.starts_with(b"#!");
+        let mut command =
+            shell.map_or_else(|| interpreter(first_line, path, name, options), |shell| Ok(vec![shell]))?;
         // A pipe, as from `<(...)`, cannot be read again.
         let place = path.filter(|path| {
-            directives.is_none() && path.is_file() && !path.starts_with("/dev/fd") && *path != Path::new("/dev/stdin")
+            directives.is_empty() && path.is_file() && !path.starts_with("/dev/fd") && *path != Path::new("/dev/stdin")
         });
         let is_clean = matches!(script, Cow::Borrowed(_));
         let is_one_of = |names: &[&str]| {
@@ -168,8 +170,7 @@ fn interpreter(first_line: &[u8], path: Option<&Path>, name: &str, options: &Opt
         );
         return Ok(vec![machine::default_shell().into()]);
     };
-    let (program, argument) = line.split_at(line.find_byteset(" \t").unwrap_or(line.len()));
-    let (program, argument) = (Bytes::from(program), Bytes::from(argument.trim_ascii()));
+    let (program, argument) = text::split_interpreter(line);
     let is_by_env = *base_name(&program) == *b"env" && !argument.is_empty() && argument.find_byteset("-= \t").is_none();
     let needed = if is_by_env { &argument } else { &program };
     if !(if needed.contains(&b'/') {

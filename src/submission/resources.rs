@@ -2,7 +2,7 @@
 
 use qyard_model::api::JobOptions;
 use qyard_model::units::{parse_duration, parse_size};
-use qyard_model::{Limit, Refusal, Warning, check_label};
+use qyard_model::{Limit, Reach, Refusal, Warning, check_label};
 
 const DEFAULT_WARNING_SECONDS: u32 = 60;
 
@@ -17,6 +17,9 @@ pub(super) struct Resources {
     /// Memory to book, and the most that it may use: 512M, 4G
     #[arg(long, visible_alias = "mem", value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
+    /// The most memory that it may use, if that is not what it books: 8G, or none
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| if text.eq_ignore_ascii_case("none") { Ok(0) } else { parse_size(text) })]
+    memory_limit: Option<u64>,
     /// GPUs to book: 2, a share of one such as 0.5, or of one model such as a100:2
     #[arg(long, value_name = "[MODEL:]N", value_parser = gpus)]
     gpus: Option<(Option<String>, f64)>,
@@ -26,6 +29,9 @@ pub(super) struct Resources {
     /// Run only on a host of this class; may be repeated
     #[arg(long, value_name = "NAME", value_parser = check_label)]
     class: Vec<String>,
+    /// Run on no host of this class or name; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = check_label)]
+    not_class: Vec<String>,
     /// cpu-time or processes, for the whole job; process-cpu-time, file-size, core, data, stack,
     /// address-space or open-files, for each process; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = Limit::parse_setting)]
@@ -33,6 +39,15 @@ pub(super) struct Resources {
     /// Signal the program this long (1m by default) before its limit on time or CPU time, or at 90% of its memory
     #[arg(long, value_name = "SIGNAL[@DURATION]", value_parser = warning)]
     warn: Option<Warning>,
+    /// Who gets that warning: the program (the default), the tasks of its steps, or all of its processes
+    #[arg(long, value_name = "program|steps|all", value_parser = reach)]
+    warn_to: Option<Reach>,
+    /// End it by this signal and not by TERM; KILL follows after 5 seconds
+    #[arg(long, value_name = "SIGNAL", value_parser = signal)]
+    end_signal: Option<u8>,
+    /// Send this signal 5 seconds before suspending it
+    #[arg(long, value_name = "SIGNAL", value_parser = signal)]
+    suspend_signal: Option<u8>,
     /// Give it a private folder as $TMPDIR, which is removed when it ends
     #[arg(long)]
     scratch: bool,
@@ -50,6 +65,14 @@ pub(crate) fn named_count(text: &str) -> Result<(String, u32), Refusal> {
     Ok((check_label(name)?, count))
 }
 
+pub(crate) fn signal(name: &str) -> Result<u8, Refusal> {
+    qyard_host::signal_number(name).ok_or_else(|| Refusal::invalid("a signal looks like USR1, SIGTERM or 10"))
+}
+
+pub(crate) fn reach(text: &str) -> Result<Reach, Refusal> {
+    text.parse().map_err(|_| Refusal::invalid("it is program, steps or all"))
+}
+
 fn warning(text: &str) -> Result<Warning, Refusal> {
     let (name, lead) = text.split_once('@').map_or((text, None), |(name, lead)| (name, Some(lead)));
     let signal =
@@ -62,21 +85,6 @@ fn warning(text: &str) -> Result<Warning, Refusal> {
 }
 
 impl Resources {
-    /// These options, with `base` filling in what they leave open.
-    pub(super) fn over(self, base: Self) -> Self {
-        Self {
-            cpus: self.cpus.or(base.cpus),
-            pin: self.pin || base.pin,
-            memory: self.memory.or(base.memory),
-            gpus: self.gpus.or(base.gpus),
-            resource: [base.resource, self.resource].concat(),
-            class: [base.class, self.class].concat(),
-            limit: [base.limit, self.limit].concat(),
-            warn: self.warn.or(base.warn),
-            scratch: self.scratch || base.scratch,
-        }
-    }
-
     pub(super) fn into_api(self) -> JobOptions {
         let (gpu_model, gpus) = self.gpus.unzip();
         JobOptions {
@@ -89,6 +97,12 @@ impl Resources {
             classes: self.class.into_iter().collect(),
             limits: self.limit.into_iter().collect(),
             warning: self.warn,
+            warns_of_time_only: self.warn.map(|_| false),
+            warned: self.warn_to,
+            end_signal: self.end_signal,
+            stop_signal: self.suspend_signal,
+            memory_limit: self.memory_limit,
+            not_classes: self.not_class.into_iter().collect(),
             scratch: self.scratch,
             ..JobOptions::default()
         }

@@ -3,7 +3,6 @@
 mod progress;
 mod table;
 
-use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
@@ -11,20 +10,11 @@ use jiff::tz::TimeZone;
 use qyard_model::{Reason, State, Time};
 
 pub(crate) use progress::ProgressBar;
+pub(crate) use qyard_frontend::{is_closed_pipe, say};
 pub(crate) use table::Table;
-
-/// Talk that nobody can read is no reason to fail.
-pub(crate) fn say(message: impl Display) {
-    let _ = io::stderr().write_all(format!("qyard: {message}\n").as_bytes());
-}
 
 pub(crate) fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
     writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
-}
-
-/// Whoever read the output, such as `head`, has had enough.
-pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 pub(crate) fn has_colour() -> bool {

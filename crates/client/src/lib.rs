@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use qyard_model::api::{
     ClusterChange, Control, ControlResult, HOST_HEADER, HostChange, HostRow, Invitation, Invite, JobDetail, Listing,
-    Membership, OutputQuery, Progress, Prune, Pruned, QUEUE_HEADER, QueueRow, Reconfiguration, Reconfigured, Selection,
-    Status, Submission, Submitted, TaskQuery, TaskRow, Why,
+    Membership, OutputQuery, Progress, Prune, Pruned, QUEUE_HEADER, QueueRow, Reconfiguration, Reconfigured, Record,
+    RecordQuery, Selection, Status, StepRow, Submission, Submitted, TaskQuery, TaskRow, Why,
 };
 use qyard_model::config::{Document, Edit, Section};
-use qyard_model::{HostName, Refusal, RefusalKind, Target, check_label};
+use qyard_model::{Bytes, HostName, Refusal, RefusalKind, Target, check_label};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -132,6 +132,24 @@ impl Client {
     /// Each line is a `JobRow`.
     pub fn list(&mut self, listing: &Listing) -> Result<Lines<'_>> {
         self.lines(Address::of_jobs(&listing.jobs), "/v1/list", listing)
+    }
+
+    /// In order of job, and within an array of task.
+    pub fn records(&mut self, query: &RecordQuery, mut visit: impl FnMut(Record)) -> Result<()> {
+        let mut lines = self.lines(Address::of_jobs(&query.jobs), "/v1/records", query)?;
+        while let Some(line) = lines.next_line()? {
+            visit(serde_json::from_str(line)?);
+        }
+        Ok(())
+    }
+
+    pub fn script(&mut self, id: Target) -> Result<Bytes> {
+        parse(self.get(Address::of_job(id), &format!("/v1/jobs/{id}/script"), &())?)
+    }
+
+    /// Safe to repeat.
+    pub fn record_step(&mut self, id: Target, step: &StepRow) -> Result<()> {
+        parse(self.post(Address::of_job(id), &format!("/v1/jobs/{id}/steps"), step)?)
     }
 
     pub fn control(&mut self, control: &Control) -> Result<ControlResult> {

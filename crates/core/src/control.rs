@@ -1,8 +1,8 @@
 //! Commands on existing jobs. Who may give them has been checked, but for what depends on the job's state.
 
 use qyard_model::api::{ControlResult, EventKind, Retry};
-use qyard_model::ledger::{History, Place, Scope};
-use qyard_model::{JobId, QueueId, Reason, Refusal, Role, ShepherdId, State, Tasks, Time};
+use qyard_model::ledger::{History, Place, Scope, Sequel, Span};
+use qyard_model::{JobId, QueueId, Reason, Refusal, Role, ShepherdId, Signalling, State, Tasks, Time};
 
 use crate::{Actor, Core, Effect, Modification, Ticket};
 
@@ -16,6 +16,8 @@ pub enum Command {
     Retry(Retry),
     Modify(Box<Modification>),
     Move(QueueId),
+    Requeue(Sequel),
+    Signal(Signalling),
 }
 
 /// A command that waits for shepherds to say which of its tasks have started.
@@ -120,7 +122,7 @@ impl Core {
         }
         let qyard_model::ledger::Job { owner, locked, .. } = self.jobs[&job].job;
         let is_undoing = matches!(command, Command::Release | Command::Resume);
-        if is_undoing && locked && actor.role == Role::User {
+        if (is_undoing || matches!(command, Command::Requeue(_))) && locked && actor.role == Role::User {
             return Err(Refusal::forbidden(format!(
                 "an operator has stopped job {job}, and only one can let it go on"
             )));
@@ -131,6 +133,13 @@ impl Core {
             Command::Release => EventKind::Released,
             Command::Suspend => EventKind::Suspended,
             Command::Resume => EventKind::Resumed,
+            Command::Signal(_) => EventKind::Signalled,
+            Command::Requeue(_) if history.spec(job)?.input.is_some() => {
+                return Err(Refusal::conflict(format!(
+                    "cannot requeue job {job}: its input comes from a command, and only once"
+                )));
+            }
+            Command::Requeue(_) => EventKind::Requeued,
             Command::Retry(_) => return Ok(false),
             Command::Modify(_) | Command::Move(_) if !scope.is_whole() => {
                 return Err(Refusal::invalid(format!("tasks cannot be changed one by one; name job {job} as a whole")));
@@ -142,7 +151,9 @@ impl Core {
         for &tasks in &scope.tasks {
             let paused = scope.is_whole() && self.pause(command, job);
             let ended = matches!(command, Command::Cancel) && self.end_unstarted(now, job, tasks, Reason::Cancelled);
-            if self.move_spans(command, job, tasks) | paused | ended {
+            let signalled =
+                if let Command::Signal(signalling) = command { self.signal(job, tasks, *signalling)? } else { false };
+            if self.move_spans(command, job, tasks) | paused | ended | signalled {
                 self.note(now, job, kind, Some(tasks).filter(|_| !scope.is_whole()), actor.signature(owner));
                 applied = true;
             }
@@ -150,7 +161,8 @@ impl Core {
         if applied {
             let stored = &mut self.entry_mut(job).job;
             let is_stopped = stored.paused || stored.tally.held + stored.tally.suspended > 0;
-            let is_imposed = matches!(command, Command::Hold | Command::Suspend) && actor.account.user != owner;
+            let is_imposed = matches!(command, Command::Hold | Command::Suspend | Command::Requeue(Sequel::Hold))
+                && actor.account.user != owner;
             stored.locked = (locked || is_imposed) && (is_stopped || !is_undoing);
             self.touch(now, job);
         }
@@ -169,13 +181,12 @@ impl Core {
     }
 
     fn move_spans(&mut self, command: &Command, job: JobId, tasks: Tasks) -> bool {
-        let moves: Vec<_> = self
-            .spans_within(job, tasks)
-            .filter_map(|(span, part)| Some((span.key(), part, moved(command, span.place)?)))
-            .collect();
-        for &(key, part, place) in &moves {
-            let span = self.move_tasks(key, part, place);
-            self.steer(span);
+        let moves: Vec<_> =
+            self.spans_within(job, tasks).filter_map(|(span, part)| Some((part, moved(command, span)?))).collect();
+        for &(tasks, span) in &moves {
+            self.take_tasks(span.key(), tasks);
+            self.put_span(Span { tasks, ..span });
+            self.steer(Span { tasks, ..span });
         }
         !moves.is_empty()
     }
@@ -195,6 +206,8 @@ impl Core {
             Command::Hold => ("hold", "waiting to start"),
             Command::Release => ("release", "held"),
             Command::Suspend => ("suspend", "running"),
+            Command::Requeue(_) => ("requeue", "running"),
+            Command::Signal(_) => ("signal", "running"),
             Command::Resume => ("resume", "suspended"),
             Command::Retry(_) => ("retry", "finished in the state asked for"),
             Command::Modify(_) => ("modify", "unfinished"),
@@ -216,7 +229,8 @@ impl Core {
             }
             (Command::Release, State::Suspended) => format!("; `qyard resume {id}` continues it"),
             (Command::Resume, State::Held) => format!("; `qyard release {id}` lets it start"),
-            (Command::Retry(_), State::Succeeded) => {
+            (Command::Requeue(_), State::Failed | State::Cancelled) => format!("; `qyard retry {id}` runs it again"),
+            (Command::Retry(_) | Command::Requeue(_), State::Succeeded) => {
                 format!("; `qyard retry {id} --succeeded` runs it again")
             }
             (Command::Modify(_), State::Failed | State::Cancelled) => {
@@ -233,19 +247,23 @@ impl Core {
 }
 
 /// Where the command puts a task, if it applies. Asking for what already holds is no error.
-fn moved(command: &Command, place: Place) -> Option<Place> {
-    match (command, place) {
-        (Command::Hold, Place::Queued | Place::Held) => Some(Place::Held),
-        (Command::Release, Place::Held) => Some(Place::Queued),
-        (_, Place::Running { shepherd, since, suspended, cancelling }) => {
-            let (suspended, cancelling) = match command {
-                Command::Cancel => (false, true),
-                Command::Suspend if !cancelling => (true, false),
-                Command::Resume if suspended => (false, cancelling),
+fn moved(command: &Command, span: Span) -> Option<Span> {
+    let (place, sequel) = match (command, span.place, span.sequel) {
+        (Command::Hold, Place::Queued | Place::Held, _) => (Place::Held, None),
+        (Command::Release, Place::Held, _) => (Place::Queued, None),
+        (Command::Hold, place, Some(_)) => (place, Some(Sequel::Hold)),
+        (Command::Release, place, Some(Sequel::Hold)) => (place, Some(Sequel::Queue)),
+        (_, Place::Running { shepherd, since, suspended, cancelling }, sequel) => {
+            let (suspended, cancelling, sequel) = match command {
+                Command::Cancel => (false, true, None),
+                Command::Requeue(wanted) if !cancelling || sequel.is_some() => (false, true, Some(*wanted)),
+                Command::Suspend if !cancelling => (true, false, None),
+                Command::Resume if suspended => (false, cancelling, sequel),
                 _ => return None,
             };
-            Some(Place::Running { shepherd, since, suspended, cancelling })
+            (Place::Running { shepherd, since, suspended, cancelling }, sequel)
         }
-        _ => None,
-    }
+        _ => return None,
+    };
+    Some(Span { place, sequel, ..span })
 }

@@ -63,6 +63,11 @@ impl Unmet {
         self.decide(bounds((job, job), (None, None)), succeeded);
     }
 
+    pub(crate) fn job_started(&mut self, job: JobId) {
+        let start = Dependency { on: job, task: None, condition: Condition::Started };
+        self.decide((start, start), true);
+    }
+
     pub(crate) fn tasks_ended(&mut self, job: JobId, tasks: Tasks, succeeded: bool) {
         self.decide(bounds((job, job), (Some(tasks.first), Some(tasks.last))), succeeded);
     }
@@ -104,7 +109,13 @@ impl Core {
         Dependency { on, task, condition }: Dependency,
         history: &dyn History,
     ) -> Result<Verdict, Refusal> {
+        if condition == Condition::Started && task.is_some() {
+            return Err(Refusal::invalid(format!(
+                "a job can wait for the start of job {on}, but not of one task of it"
+            )));
+        }
         let state = match (task.map(Tasks::one), self.jobs.get(&on)) {
+            (None, Some(entry)) if condition == Condition::Started && entry.has_begun => return Ok(Verdict::Met),
             (None, Some(entry)) => Some(entry.job.state),
             (None, None) => history.job(on)?.map(|job| job.state),
             (Some(task), _) if self.spans_within(on, task).next().is_some() => {
@@ -119,7 +130,7 @@ impl Core {
             Some(state) if !state.is_final() => Verdict::Pending,
             Some(state) if condition.is_met_by(state == State::Succeeded) => Verdict::Met,
             // A job that is gone from the store was finished, in a way that is no longer known.
-            None if condition == Condition::Ended => Verdict::Met,
+            None if condition >= Condition::Started => Verdict::Met,
             _ => Verdict::Never,
         })
     }

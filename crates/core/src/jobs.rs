@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use qyard_model::api::EventKind;
 use qyard_model::custody::Stage;
-use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Job, Payload, Place, Span};
+use qyard_model::ledger::{Change, Dependency, EndedFrom, Ending, History, Job, Payload, Place, Sequel, Span};
 use qyard_model::{
     Account, Channel, GroupId, HostId, Indices, JobId, MailEvent, Notice, Outcome, QueueId, Reason, Refusal, Run,
-    Settings, State, Tally, Tasks, Time,
+    Settings, State, Tally, Tasks, Time, limits,
 };
 
 use crate::Core;
 use crate::admission::Entrant;
 use crate::arena::Arena;
 use crate::caps::Party;
+use crate::dependencies::Verdict;
 use crate::lineup::{Age, Rank};
 
 pub struct NewJob {
@@ -38,13 +39,20 @@ pub(crate) struct Entry {
     /// Toward the limits on unfinished jobs.
     pub(crate) is_counted: bool,
     /// Its start is no news any more.
-    has_begun: bool,
+    pub(crate) has_begun: bool,
     /// Shepherds report in any order, so the last to report need not be the last to end.
     latest_end: Time,
 }
 
+type Assessment = (JobId, Party, Settings, Vec<(Dependency, Verdict)>);
+
 impl Core {
-    pub fn submit(&mut self, now: Time, new: NewJob, history: &dyn History) -> Result<JobId, Refusal> {
+    /// The id that the job would get, if it would be taken.
+    pub fn try_submit(&self, new: &NewJob, history: &dyn History) -> Result<JobId, Refusal> {
+        self.assess(new, history).map(|(id, ..)| id)
+    }
+
+    fn assess(&self, new: &NewJob, history: &dyn History) -> Result<Assessment, Refusal> {
         let party = Party { queue: new.queue, owner: new.owner.user, group: new.group, is_guest: false };
         let (account, amounts) = (Some(&*new.owner), new.payload.spec.amounts(&new.settings));
         let settings = self.enter(
@@ -52,15 +60,23 @@ impl Core {
             &Entrant { party, is_counted: false, account, settings: &new.settings, amounts, may_pass_maximums: false },
         )?;
         let id = JobId(self.last_job + 1);
-        let verdicts = self.judge(id, &new.dependencies, history)?;
-        self.last_job = id.0;
+        // Or such arrays could use up the ids of all other jobs.
+        if new.payload.spec.further_numbers() > 0 && id.0 > JobId::MAX.0 / 2 {
+            return Err(Refusal::conflict("this store has too few job numbers left to give each task one"));
+        }
+        Ok((id, party, settings, self.judge(id, &new.dependencies, history)?))
+    }
+
+    pub fn submit(&mut self, now: Time, new: NewJob, history: &dyn History) -> Result<JobId, Refusal> {
+        let (id, party, settings, verdicts) = self.assess(&new, history)?;
+        self.last_job = id.0 + i64::from(new.payload.spec.further_numbers());
         let job = new_job(now, id, party, settings, new.fingerprint);
         let tasks = Tasks { first: 0, last: new.payload.spec.array.as_ref().map_or(1, Indices::count) - 1 };
         self.changes.push(Change::Submitted(Box::new(job.clone()), Box::new(new.payload)));
         self.introduce(now, new.owner);
         self.admit(now, job);
         let place = if new.hold { Place::Held } else { Place::Queued };
-        self.put_span(Span { job: id, tasks, attempt: 1, failures: 0, place });
+        self.put_span(Span { job: id, tasks, attempt: 1, failures: 0, place, sequel: None });
         if new.hold {
             self.note(now, id, EventKind::Held, None, None);
         }
@@ -146,10 +162,14 @@ impl Core {
             .map_or(HostId::HERE, |custody| custody.host);
         let Entry { job, latest_end, .. } = self.entry_mut(span.job);
         *latest_end = ended_at.max(*latest_end);
+        let is_cut_short = span.sequel.is_some() && outcome.reason == Some(Reason::Cancelled);
+        let outcome = if is_cut_short { Outcome { reason: Some(Reason::Requeued), ..outcome } } else { outcome };
         let state = outcome.state();
         let is_unwanted = matches!(span.place, Place::Running { cancelling: true, .. });
         let may_retry = from == EndedFrom::Shepherd && !is_unwanted && span.failures < job.settings.retries;
-        let superseded = state == State::Failed && may_retry;
+        let asks_for_more = !is_unwanted && span.attempt <= limits::RETRIES && job.settings.requeue_on.covers(outcome);
+        let is_requeued = span.sequel.is_some() || asks_for_more;
+        let superseded = is_requeued || (state == State::Failed && may_retry);
         let started_at = run.map(|(at, _)| at).or(since);
         if from == EndedFrom::Shepherd {
             note_host(job, host);
@@ -158,8 +178,9 @@ impl Core {
         if superseded {
             self.put_span(Span {
                 attempt: span.attempt + 1,
-                failures: span.failures + 1,
-                place: Place::Queued,
+                failures: span.failures + u32::from(!is_requeued),
+                place: if span.sequel == Some(Sequel::Hold) { Place::Held } else { Place::Queued },
+                sequel: None,
                 ..span
             });
             self.forget_start_of_single(span.job);
@@ -217,6 +238,9 @@ impl Core {
         let is_end_mailed = notify.mails_on(MailEvent::End)
             || (notify.mails_on(MailEvent::Fail) && state != State::Succeeded)
             || (matches!(job.reason, Some(Reason::Unroutable | Reason::NotDelivered)) && !id.is_guest());
+        if begins {
+            self.dependencies.job_started(id);
+        }
         let notices = [
             (begins && notify.mails_on(MailEvent::Start), Channel::Mail, State::Running),
             (ends && is_end_mailed, Channel::Mail, state),

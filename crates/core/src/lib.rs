@@ -29,6 +29,7 @@ mod restore;
 mod retry;
 mod routing;
 mod schedule;
+mod signals;
 mod spans;
 mod users;
 mod why;
@@ -114,6 +115,7 @@ pub struct Core {
     reservations: PerArena<Vec<backfill::Reservation>>,
     /// While set, nothing new starts.
     halted: bool,
+    signals_since: Option<Time>,
     /// How much short work a shepherd is granted ahead, so that it never waits for a commit.
     horizon: Duration,
 

@@ -33,7 +33,7 @@ impl Core {
         let job = &self.jobs[&id].job;
         if change.options.affects_launch() && job.tally.queued + job.tally.held == 0 {
             return Err(Refusal::conflict(format!(
-                "job {id} has started, so only its name, priority, time limit, retries and notices can change"
+                "job {id} has started, so only its name, tags, priority, time limit, retries and notices can change"
             )));
         }
         if change.options.moves_files() && job.started_at.is_some() {

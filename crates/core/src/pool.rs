@@ -86,7 +86,8 @@ impl Pool {
 
     pub(crate) fn place(&self, demand: &Demand) -> Result<Allocation, Shortage> {
         let extras = demand.extras();
-        if let Some(class) = extras.classes.difference(&self.capacity.classes).next() {
+        let unwanted = extras.not_classes.intersection(&self.capacity.classes);
+        if let Some(class) = extras.classes.difference(&self.capacity.classes).chain(unwanted).next() {
             return Err(Shortage::Class(class.clone()));
         }
         let is_short =
@@ -135,6 +136,9 @@ impl Pool {
     pub(crate) fn compare(&self, demand: &Demand, shortage: &Shortage) -> (String, String) {
         let (extras, has) = (demand.extras(), |count: i64| count.max(0).to_string());
         match shortage {
+            Shortage::Class(name) if extras.not_classes.contains(name) => {
+                (format!("a host other than {name}"), "none".into())
+            }
             Shortage::Class(name) => (format!("the class {name}"), "none".into()),
             Shortage::Resource(name) => {
                 (format!("{} of {name}", extras.resources[name]), has(self.resources.get(name).copied().unwrap_or(0)))
@@ -164,16 +168,26 @@ impl Pool {
             [] => format!("`qyard config set host.{option}` declares {what}"),
             _ => format!("its {what} are: {}", names.join(", ")),
         };
+        let alias = |name: &str, kind: &str| {
+            format!(
+                "; `qyard config set alias.{name}={kind}.NAME` makes it another name for one, and `=none` has it only recorded"
+            )
+        };
         let capacity = &self.capacity;
         let nearest = match &shortage {
-            Shortage::Class(_) => {
+            Shortage::Class(name) if demand.extras().not_classes.contains(name) => {
+                return Some(format!("asks for {wanted}"));
+            }
+            Shortage::Class(name) => {
                 among("classes", capacity.classes.iter().map(String::as_str).collect(), "classes=NAME")
+                    + &alias(name, "class")
             }
             Shortage::Resource(name) if self.resources.contains_key(name) => {
                 format!("use --resource {name}={has} or less")
             }
-            Shortage::Resource(_) => {
+            Shortage::Resource(name) => {
                 among("resources", self.resources.keys().map(String::as_str).collect(), "resource.NAME=N")
+                    + &alias(name, "resource")
             }
             Shortage::Gpus if has == "0" => {
                 among("GPUs", capacity.gpus.iter().map(|gpu| gpu.model.as_str()).collect(), "gpus=0,1")

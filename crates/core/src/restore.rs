@@ -38,6 +38,7 @@ impl Core {
             guests: Default::default(),
             listed: Default::default(),
             halted: false,
+            signals_since: None,
             horizon: MIN_HORIZON,
             last_job: snapshot.last_job,
             jobs: Default::default(),

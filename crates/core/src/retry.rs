@@ -114,7 +114,7 @@ impl Core {
         for &tasks in parts {
             let count = self.entry_mut(ending.job).job.tally.of(ending.outcome.state());
             *count = count.saturating_sub(tasks.count());
-            self.put_span(Span { job: ending.job, tasks, attempt, failures: 0, place });
+            self.put_span(Span { job: ending.job, tasks, attempt, failures: 0, place, sequel: None });
             let rest = rests.pop().expect("parts are ascending and within their ending");
             rests.extend(rest.without(tasks));
         }

@@ -98,7 +98,7 @@ fn patiently<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Resul
 }
 
 /// The path of this program, which after an upgrade leads to the new build.
-pub(crate) fn own_program() -> io::Result<PathBuf> {
+pub fn own_program() -> io::Result<PathBuf> {
     let path = std::env::current_exe()?;
     let replaced = path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map(PathBuf::from);
     Ok(replaced.unwrap_or(path))

@@ -187,6 +187,10 @@ impl Home {
         self.state.join(format!("scripts/{}.script", id.0))
     }
 
+    pub(crate) fn host_file(&self, id: ShepherdId) -> PathBuf {
+        self.script(id).with_extension("hosts")
+    }
+
     pub fn shepherd_socket(&self, id: ShepherdId) -> PathBuf {
         self.run.join(format!("shepherd-{}.sock", id.0))
     }

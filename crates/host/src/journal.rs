@@ -152,7 +152,7 @@ pub fn list(home: &Home) -> io::Result<Vec<ShepherdId>> {
 /// Removes all that a shepherd left behind, its journal last.
 pub fn forget(home: &Home, id: ShepherdId) {
     let files = ["out", "err", "script", EXTENSION].map(|extension| home.shepherd_file(id, extension));
-    for path in [home.shepherd_socket(id), home.script(id)].iter().chain(&files) {
+    for path in [home.shepherd_socket(id), home.script(id), home.host_file(id)].iter().chain(&files) {
         let _ = fs::remove_file(path);
     }
 }

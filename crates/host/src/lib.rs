@@ -21,12 +21,13 @@ pub mod seal;
 pub mod shepherd;
 pub mod socket;
 pub mod staging;
+pub mod steps;
 pub mod terminal;
 pub mod wire;
 
 pub use home::Home;
 pub use process::mark::Mark;
-pub use process::{describe_outcome, signal_name, signal_number};
+pub use process::{describe_outcome, signal_description, signal_name, signal_number};
 
 use std::io;
 use std::path::Path;

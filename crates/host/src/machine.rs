@@ -41,6 +41,34 @@ pub fn lingers() -> bool {
 }
 
 /// Without the domain.
+/// How busy this machine is just now.
+#[derive(Clone, Copy)]
+pub struct Vitals {
+    /// Over 5 minutes.
+    pub load: f64,
+    pub memory_used_bytes: u64,
+    pub memory_free_bytes: u64,
+    pub swap_bytes: u64,
+    pub swap_used_bytes: u64,
+}
+
+pub fn vitals() -> Option<Vitals> {
+    let (load, memory) =
+        (std::fs::read_to_string("/proc/loadavg").ok()?, std::fs::read_to_string("/proc/meminfo").ok()?);
+    let bytes = |name: &str| {
+        let line = memory.lines().find_map(|line| line.strip_prefix(name))?;
+        Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+    };
+    let (free, swap) = (bytes("MemAvailable:")?, bytes("SwapTotal:")?);
+    Some(Vitals {
+        load: load.split_whitespace().nth(1)?.parse().ok()?,
+        memory_used_bytes: bytes("MemTotal:")?.saturating_sub(free),
+        memory_free_bytes: free,
+        swap_bytes: swap,
+        swap_used_bytes: swap.saturating_sub(bytes("SwapFree:")?),
+    })
+}
+
 pub fn host_name() -> String {
     let system = rustix::system::uname();
     system.nodename().to_string_lossy().split('.').next().unwrap_or_default().to_owned()

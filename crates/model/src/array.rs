@@ -26,7 +26,31 @@ struct Part {
     offset: u32,
 }
 
+/// Evenly spaced indices. Both ends are among them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Stride {
+    pub first: u32,
+    pub last: u32,
+    pub step: u32,
+}
+
+impl Stride {
+    pub fn indices(self) -> impl Iterator<Item = u32> {
+        (self.first..=self.last).step_by(self.step.max(1) as usize)
+    }
+}
+
 impl Indices {
+    /// The indices of these tasks.
+    pub fn strides(&self, tasks: Tasks) -> impl Iterator<Item = Stride> {
+        let from = self.0.partition_point(|part| part.offset <= tasks.first) - 1;
+        self.0[from..].iter().map_while(move |part| {
+            let own = Tasks { first: part.offset, last: part.offset + (part.last - part.first) / part.step };
+            let Tasks { first, last } = own.overlap(tasks)?;
+            Some(Stride { first: self.index(first), last: self.index(last), step: part.step })
+        })
+    }
+
     pub fn count(&self) -> u32 {
         self.count_up_to(u32::MAX)
     }
@@ -144,6 +168,8 @@ mod tests {
             let found = indices.between(low, high).into_iter().flat_map(Tasks::positions).map(|p| indices.index(p));
             plain.retain(|index| (low..=high).contains(index));
             assert_eq!(found.collect::<Vec<_>>(), plain);
+            let strides = indices.between(low, high).into_iter().flat_map(|tasks| indices.strides(tasks));
+            assert_eq!(strides.flat_map(Stride::indices).collect::<Vec<_>>(), plain);
             assert_eq!(indices.to_string().parse::<Indices>().unwrap().count(), indices.count());
         }
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
-use crate::{Allocation, Bytes, Capacity, Demand, HostId, JobId, Outcome, Run, ShepherdId, Tasks, Time};
+use crate::{Allocation, Bytes, Capacity, Demand, HostId, JobId, Outcome, Run, ShepherdId, Signalling, Tasks, Time};
 
 /// The most tasks that one consignment holds at a time.
 pub const WINDOW: u32 = 2048;
@@ -74,6 +74,12 @@ pub enum ToHost {
     },
     /// The job no longer waits to be asked for.
     Withdraw(JobId),
+    /// Unlike the others it is a deed, so it is sent once, and only to a host that `takes_signals`.
+    Signal {
+        lane: ShepherdId,
+        position: u32,
+        signalling: Signalling,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -147,7 +153,8 @@ pub struct Load {
     pub capacity: Capacity,
     /// What runs there, less what the receiver's cluster queues have placed.
     pub others: Vec<Demand>,
-
+    #[serde(default)]
+    pub takes_signals: bool,
     /// Why it starts nothing just now.
     pub trouble: Option<String>,
     /// Why it wants to be drained.

@@ -55,6 +55,15 @@ pub struct Span {
     /// How many of `--retries` are spent.
     pub failures: u32,
     pub place: Place,
+    /// Of a task that is being ended so that it runs again.
+    pub sequel: Option<Sequel>,
+}
+
+/// Where a requeued task goes once it has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sequel {
+    Queue,
+    Hold,
 }
 
 /// Spans are known by their last task, which stays put as tasks are taken from the front.

@@ -14,17 +14,19 @@ mod measure;
 mod notice;
 mod outcome;
 mod output;
+mod particulars;
 mod people;
 mod refusal;
 mod resources;
 pub mod shepherd;
 mod spec;
 mod state;
+pub mod template;
 mod time;
 mod travel;
 pub mod units;
 
-pub use array::{ArraySpec, Indices};
+pub use array::{ArraySpec, Indices, Stride};
 pub use bytes::{Bytes, printable};
 pub use confinement::{Cgroups, Limit, Limits, Warning};
 pub use ids::{GroupId, HostId, HostName, JobId, JobRef, QueueId, ShepherdId, Target, Tasks, UserId};
@@ -32,10 +34,13 @@ pub use measure::{Amounts, Measure};
 pub use notice::{Channel, MailEvent, Notice, Notify, check_address};
 pub use outcome::{Exit, Outcome, Run, StartFailure, StartStep};
 pub use output::{OutputPattern, Stream};
+pub use particulars::{
+    FILL_PLACEHOLDERS, FILL_PREFIX, HostFile, Particulars, Reach, RequeueOn, Signalling, Tags, check_signal,
+};
 pub use people::{Account, People, Role};
 pub use refusal::{Refusal, RefusalKind};
 pub use resources::{Allocation, Capacity, Demand, Extras, Gpu, WHOLE_GPU, check_label};
-pub use spec::{Condition, Environment, Input, JOB_VARIABLES, Settings, Spec, command_line};
+pub use spec::{Condition, Environment, Input, JOB_VARIABLES, Settings, Spec, TaskOf, command_line};
 pub use state::{Reason, State, Tally};
 pub use time::Time;
 pub use travel::{FolderId, Landmark, Travel, Visit};

@@ -37,6 +37,10 @@ pub const STAGED_PATHS: usize = 1_000;
 /// Of one message between hosts: room for the largest job once it is escaped as JSON.
 pub const MESSAGE_BYTES: usize = 64 << 20;
 pub const ARRAY_TASKS: u32 = 100_000_000;
+/// Of an array whose tasks each take a job number.
+pub const NUMBERED_TASKS: u32 = 1_000_001;
+/// Of one attempt of a job.
+pub const STEPS: u32 = 40_000;
 pub const ARRAY_PARTS: usize = 1_000;
 pub const DEPENDENCIES: usize = 100_000;
 /// With more than this many open in all, only a job with a few can add to them.

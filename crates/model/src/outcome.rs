@@ -25,7 +25,7 @@ impl Outcome {
 
     pub fn state(self) -> State {
         match (self.reason, self.exit) {
-            (Some(Reason::Cancelled | Reason::DependencyFailed), _) => State::Cancelled,
+            (Some(Reason::Cancelled | Reason::DependencyFailed | Reason::Requeued), _) => State::Cancelled,
             (None, Some(Exit::Code(0))) => State::Succeeded,
             _ => State::Failed,
         }

@@ -47,6 +47,12 @@ impl Refusal {
         Self { kind: RefusalKind::Unavailable, message: message.into() }
     }
 
+    pub fn no_means_of_mail() -> Self {
+        Self::conflict(
+            "this host cannot send mail; install sendmail, or name a server with `qyard config set mail.smtp=smtp://HOST`",
+        )
+    }
+
     pub fn no_such_job(job: crate::JobId) -> Self {
         Self::not_found(format!("there is no job {job}; `qyard list --all` shows those that are kept"))
     }

@@ -89,6 +89,8 @@ pub struct Extras {
     pub gpu_model: Option<String>,
     pub resources: BTreeMap<String, u32>,
     pub classes: BTreeSet<String>,
+    /// Those that its host must not be of.
+    pub not_classes: BTreeSet<String>,
     pub pin: bool,
 }
 
@@ -98,6 +100,7 @@ static NO_EXTRAS: Extras = Extras {
     gpu_model: None,
     resources: BTreeMap::new(),
     classes: BTreeSet::new(),
+    not_classes: BTreeSet::new(),
     pin: false,
 };
 

@@ -9,7 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Hooks, Shell};
-use crate::{Account, Allocation, Bytes, Cgroups, Environment, GroupId, JobId, Outcome, Run, Spec, Time, UserId};
+use crate::{
+    Account, Allocation, Bytes, Cgroups, Environment, GroupId, JobId, Outcome, Run, Signalling, Spec, Time, UserId,
+};
 
 pub const VERSION: u32 = 1;
 
@@ -31,6 +33,8 @@ pub enum Order {
     /// Nothing of yours is wanted any more: end it and exit.
     Retire,
     Grant(Box<Grant>),
+    /// Never sent to a shepherd of qyard 0.3 or earlier, which cannot read it.
+    Signal(AttemptId, Signalling),
 }
 
 /// How a running attempt should be. It names a state and not a step, so it is safe to repeat.

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
 use crate::{
-    Amounts, Bytes, Demand, Indices, JobId, Limits, Measure, Notify, OutputPattern, Refusal, Stream, Target, Time,
-    Travel, Visit, Warning, check_address, limits, printable,
+    Amounts, Bytes, Demand, Indices, JobId, JobRef, Limits, Measure, Notify, OutputPattern, Particulars, Refusal,
+    RequeueOn, Stream, Target, Time, Travel, Visit, Warning, check_address, limits, printable, template,
 };
 
 /// Variables that describe one job, and so are never passed on to a job that it submits.
-pub const JOB_VARIABLES: [&str; 12] = [
+pub const JOB_VARIABLES: [&str; 16] = [
     "QYARD_JOB_ID",
     "QYARD_JOB_NAME",
     "QYARD_TASK_ID",
@@ -25,6 +25,10 @@ pub const JOB_VARIABLES: [&str; 12] = [
     "QYARD_GPUS",
     "QYARD_MEMORY",
     "QYARD_SCRATCH",
+    "QYARD_STEPS",
+    "QYARD_STEP_ID",
+    "QYARD_RANK",
+    "QYARD_FILLED",
 ];
 
 /// What is needed only to start or show a job. It stays in the store until then.
@@ -60,6 +64,8 @@ pub struct Spec {
     pub on_end: Option<Bytes>,
     #[serde(default)]
     pub travel: Option<Box<Travel>>,
+    #[serde(default)]
+    pub particulars: Option<Box<Particulars>>,
 }
 
 /// How a job in the foreground is joined to the command that waits for it.
@@ -70,6 +76,15 @@ pub enum Input {
     Pipe(Bytes),
     /// A pseudo-terminal for all three streams.
     Terminal(Bytes),
+}
+
+/// What placeholders are filled in from.
+#[derive(Clone, Copy, Debug)]
+pub struct TaskOf<'a> {
+    pub job: JobId,
+    pub position: u32,
+    /// Where it runs, once that is known.
+    pub host: Option<&'a str>,
 }
 
 impl Spec {
@@ -83,19 +98,55 @@ impl Spec {
         Target { host, ..self.visit().map_or(id, |visit| visit.job).into() }
     }
 
-    /// The file that `-o` or `-e` names for a task.
-    pub fn named_file(&self, id: JobId, position: u32, stream: Stream) -> Option<Bytes> {
-        let path = self.expand(self.pattern(stream)?, id, position);
-        Some(self.folder.as_path().join(path.as_path()).into())
+    pub fn particulars(&self) -> &Particulars {
+        static NONE: std::sync::LazyLock<Particulars> = std::sync::LazyLock::new(Particulars::default);
+        self.particulars.as_deref().unwrap_or(&NONE)
     }
 
-    pub fn expand(&self, pattern: &OutputPattern, id: JobId, position: u32) -> Bytes {
-        pattern.expand(self.known_as(id), self.array.as_ref().map(|indices| indices.index(position)), &self.name)
+    /// How many job numbers it takes after its own.
+    pub fn further_numbers(&self) -> u32 {
+        self.array.as_ref().filter(|_| self.particulars().numbers_tasks).map_or(0, |indices| indices.count() - 1)
+    }
+
+    /// An id with no index in it, that is the task's alone where tasks are numbered. The last has the job's own.
+    pub fn number(&self, id: JobId, position: u32) -> Target {
+        let job = self.known_as(id);
+        match job.jobs {
+            JobRef::One(JobId(own)) if position < self.further_numbers() => {
+                Target { jobs: JobRef::One(JobId(own + 1 + i64::from(position))), ..job }
+            }
+            _ if self.particulars().numbers_tasks => job,
+            _ => Target { indices: self.array.as_ref().map(|all| (all.index(position), all.index(position))), ..job },
+        }
+    }
+
+    /// Of the placeholders of a path. `{task}` is 0 outside an array.
+    pub fn placeholder(&self, name: &str, task: TaskOf) -> Option<Bytes> {
+        let text = match name {
+            "id" => self.known_as(task.job).to_string(),
+            "task" => self.array.as_ref().map_or(0, |indices| indices.index(task.position)).to_string(),
+            "number" => self.number(task.job, task.position).to_string(),
+            "host" => task.host?.into(),
+            "name" => return Some(self.name.clone()),
+            _ => return None,
+        };
+        Some(Bytes(text.into_bytes()))
+    }
+
+    /// No value can lead to another folder.
+    pub fn expand(&self, pattern: &OutputPattern, task: TaskOf) -> Bytes {
+        let tamed = |value: Bytes| if *value == *b".." { "__".into() } else { Bytes(value.replace("/", "_")) };
+        template::fill(&pattern.0, |name| self.placeholder(name, task).map(tamed))
+    }
+
+    /// The file that `-o` or `-e` names for a task.
+    pub fn named_file(&self, task: TaskOf, stream: Stream) -> Option<Bytes> {
+        Some(self.folder.as_path().join(self.expand(self.pattern(stream)?, task).as_path()).into())
     }
 
     /// As `named_file`, unless this host keeps the stream, to be sent to that file afterwards.
-    pub fn file_here(&self, id: JobId, position: u32, stream: Stream) -> Option<Bytes> {
-        self.named_file(id, position, stream).filter(|_| !self.visit().is_some_and(|visit| visit.spools(stream)))
+    pub fn file_here(&self, task: TaskOf, stream: Stream) -> Option<Bytes> {
+        self.named_file(task, stream).filter(|_| !self.visit().is_some_and(|visit| visit.spools(stream)))
     }
 
     /// Whether all the tasks of an array write the stream to one file.
@@ -103,11 +154,18 @@ impl Spec {
         self.array.is_some() && self.pattern(stream).is_some_and(|pattern| !pattern.is_per_task())
     }
 
+    /// Whether that file is emptied before the first of them writes.
+    pub fn empties_common_file(&self, stream: Stream) -> bool {
+        self.has_common_file(stream) && !self.particulars().appends
+    }
+
+    /// Neither a later attempt nor another task may wipe out what an earlier one wrote.
+    pub fn empties_own_file(&self, stream: Stream, attempt: u32) -> bool {
+        attempt == 1 && !self.has_common_file(stream) && !self.particulars().appends
+    }
+
     pub fn pattern(&self, stream: Stream) -> Option<&OutputPattern> {
-        match stream {
-            Stream::Stdout => self.output.as_ref(),
-            Stream::Stderr => self.error.as_ref(),
-        }
+        if stream == Stream::Stdout || self.particulars().merges { self.output.as_ref() } else { self.error.as_ref() }
     }
 
     /// What it asked for of all that it books, and of time.
@@ -153,6 +211,9 @@ impl Spec {
         {
             return Err(Refusal::invalid("a warning must be a signal that a program can catch"));
         }
+        if self.warning.is_none() && self.particulars().warned.is_some() {
+            return Err(Refusal::invalid("--warn-to needs --warn"));
+        }
         if self.umask > 0o777 {
             return Err(Refusal::invalid("the umask has more than nine bits"));
         }
@@ -167,10 +228,8 @@ impl Spec {
         if let Some(Input::Pipe(path) | Input::Terminal(path)) = &self.input {
             check_word("the input path", path, limits::PATH_BYTES)?;
         }
-        for pattern in self.output.iter().chain(&self.error) {
-            check_word("an output path", &pattern.0, limits::PATH_BYTES)?;
-            pattern.check()?;
-        }
+        self.output.iter().chain(&self.error).try_for_each(OutputPattern::check)?;
+        self.particulars().check()?;
         self.travel.iter().try_for_each(|travel| travel.check())
     }
 }
@@ -247,6 +306,7 @@ pub struct Settings {
     /// How many of an array's tasks may run together.
     pub at_once: Option<u32>,
     pub notify: Notify,
+    pub requeue_on: RequeueOn,
 }
 
 /// What a dependency asks of the job that it names.
@@ -257,6 +317,8 @@ pub enum Condition {
     Succeeded,
     /// It ended in any other way than by succeeding.
     Failed,
+    /// A task of it has started, or all have ended.
+    Started,
     Ended,
 }
 
@@ -265,7 +327,7 @@ impl Condition {
         match self {
             Self::Succeeded => succeeded,
             Self::Failed => !succeeded,
-            Self::Ended => true,
+            Self::Started | Self::Ended => true,
         }
     }
 }

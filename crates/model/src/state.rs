@@ -71,6 +71,8 @@ pub enum Reason {
     StageInFailed,
     /// Its files could not be brought back, and are kept on the host that ran it.
     NotDelivered,
+    /// It was ended so that it could be queued again.
+    Requeued,
 }
 
 /// How many of a job's tasks are in each state.

@@ -97,8 +97,10 @@ impl Travel {
         }
         self.program.iter().try_for_each(|path| crate::spec::check_word("the program", path, limits::PATH_BYTES))?;
         for pattern in self.stage_in.iter().chain(&self.stage_out) {
-            crate::spec::check_word("a staged path", &pattern.0, limits::PATH_BYTES)?;
             pattern.check()?;
+            if crate::template::mentions(&pattern.0, &["host"]) {
+                return Err(Refusal::invalid(format!("cannot stage {}: {{host}} is not filled in there", pattern.0)));
+            }
             if !pattern.0.as_path().components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
                 return Err(Refusal::invalid(format!("cannot stage {}: it is not within the job's folder", pattern.0)));
             }

@@ -194,10 +194,10 @@ impl Machine {
                 self.tickets.insert(ticket, (job, tasks.into_iter().flat_map(Tasks::positions).collect()));
             }
             // A retry also brings back dependents, which are later jobs.
-            Command::Release | Command::Retry(_) => {
+            Command::Release | Command::Retry(_) | Command::Requeue(_) => {
                 self.truth.barred.retain(|(barred, _)| *barred < job);
                 self.tickets.retain(|_, (barred, _)| *barred < job);
-                self.truth.retried.extend(matches!(command, Command::Retry(_)).then_some(job));
+                self.truth.retried.extend((!matches!(command, Command::Release)).then_some(job));
             }
             _ => {}
         }

@@ -61,7 +61,7 @@ impl Shepherd {
                 }
             }
             Some(Message::Order(Order::Retire)) => self.is_dead = true,
-            Some(Message::Order(Order::Grant(_))) | None => {}
+            Some(Message::Order(Order::Grant(_) | Order::Signal(..))) | None => {}
         }
     }
 

@@ -6,6 +6,7 @@ use fastrand::Rng;
 use qyard_core::{Command, Modification, NewJob};
 use qyard_model::api::{JobOptions, Retry};
 use qyard_model::config::Kind;
+use qyard_model::ledger::Sequel;
 use qyard_model::ledger::{Dependency, Payload, Scope};
 use qyard_model::{Capacity, Condition, Demand, Extras, Gpu, JobId, Settings, Spec, Tasks, Time};
 
@@ -73,6 +74,7 @@ pub(crate) fn new_job(
         demand: demand(rng, capacity, of_cluster),
         start_at: (rng.u8(..10) == 0).then(|| now + Duration::from_millis(rng.u64(..300))),
         retries: rng.u32(..7).saturating_sub(4),
+        requeue_on: Default::default(),
         at_once: (tasks > 1 && rng.u8(..4) == 0).then(|| rng.u32(1..3)),
         // Shepherds are modelled without it, so jobs also overrun it.
         time_limit: (rng.u8(..3) == 0).then(|| Duration::from_millis(rng.u64(1..500))),
@@ -130,6 +132,7 @@ pub(crate) fn command(rng: &mut Rng, site: &Site, truth: &Truth) -> Option<(Comm
         Command::Release,
         Command::Suspend,
         Command::Resume,
+        Command::Requeue(if rng.bool() { Sequel::Queue } else { Sequel::Hold }),
         retry.clone(),
         retry,
         modify,

@@ -13,6 +13,7 @@ mod read;
 mod rows;
 mod salvage;
 mod select;
+mod steps;
 mod write;
 
 use rusqlite::Connection;

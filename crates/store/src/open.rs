@@ -11,8 +11,12 @@ use rusqlite::{Connection, OpenFlags};
 use crate::{Error, Reader, Result, Store};
 
 /// Entry N turns format N into format N + 1. A released entry is never edited.
-const MIGRATIONS: &[&str] =
-    &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+    include_str!("migrations/4.sql"),
+];
 
 pub const FORMAT_VERSION: u32 = MIGRATIONS.len() as u32;
 

@@ -24,6 +24,7 @@ impl Store {
             "DELETE FROM endings WHERE job = ?",
             "DELETE FROM dependencies WHERE job = ?",
             "DELETE FROM events WHERE job = ?",
+            "DELETE FROM steps WHERE job = ?",
             "DELETE FROM unrouted WHERE job = ?",
             "DELETE FROM notices WHERE job = ?",
             "DELETE FROM guests WHERE job = ?",

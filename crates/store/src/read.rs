@@ -142,6 +142,11 @@ impl Reader {
         self.blob(id.ok_or_else(|| missing("environment"))?).map(Environment)
     }
 
+    pub fn script(&self, job: JobId) -> Result<Option<Bytes>> {
+        let id = self.one("SELECT script FROM specs WHERE job = ?", [job.0], |row| row.get::<Option<i64>>())?;
+        id.flatten().map(|id| self.blob(id)).transpose()
+    }
+
     fn blob(&self, id: i64) -> Result<Bytes> {
         let read = |row: &mut Columns| {
             let (hash, content) = (row.bytes()?, row.bytes()?);

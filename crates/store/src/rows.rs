@@ -4,10 +4,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use const_format::concatcp;
-use qyard_model::ledger::{Dependency, Ending, Job, Place, Span};
+use qyard_model::ledger::{Dependency, Ending, Job, Place, Sequel, Span};
 use qyard_model::{
-    Demand, Exit, GroupId, HostId, JobId, Notify, Outcome, QueueId, Reason, Run, Settings, ShepherdId, StartFailure,
-    Tally, Tasks, Time, UserId, limits,
+    Demand, Exit, GroupId, HostId, JobId, Notify, Outcome, QueueId, Reason, RequeueOn, Run, Settings, ShepherdId,
+    StartFailure, Tally, Tasks, Time, UserId, limits,
 };
 use rusqlite::Row;
 use rusqlite::types::{FromSql, ValueRef};
@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 /// The columns of a job that can change, as `Columns::job` reads and `Store::write_job` binds them.
 pub(crate) const CHANGING_COLUMNS: &str = "queue, priority, cpus, extras, time_limit_micros, start_at, retries, at_once, \
-    notify, state, reason, paused, locked, held, queued, running, suspended, succeeded, failed, cancelled, started_at, \
+    notify, requeue_on, state, reason, paused, locked, held, queued, running, suspended, succeeded, failed, cancelled, started_at, \
     ended_at, exit_code, signal, end_reason, host";
 pub(crate) const JOB_COLUMNS: &str = concatcp!("id, owner, fingerprint, submitted_at, owner_group, ", CHANGING_COLUMNS);
 pub(crate) const SPAN_COLUMNS: &str = "job, last, first, attempt, failures, place, shepherd, since";
@@ -103,6 +103,9 @@ impl<'a> Columns<'a> {
                 retries: self.get()?,
                 at_once: self.get()?,
                 notify: Notify(self.get()?),
+                requeue_on: self
+                    .get()
+                    .map(|bits: u16| RequeueOn { loss: bits > 255, exit_code: (bits as u8).try_into().ok() })?,
             },
             state: self.word()?,
             reason: self.optional_word()?,
@@ -159,7 +162,9 @@ impl<'a> Columns<'a> {
 
     pub(crate) fn span(&mut self) -> Result<Span> {
         let (job, tasks, attempt, failures) = (JobId(self.get()?), self.tasks()?, self.get()?, self.get()?);
-        let place = match self.text()? {
+        let word = self.text()?;
+        let sequel = SEQUELS.iter().find(|(_, known)| *known == word).map(|(sequel, _)| *sequel);
+        let place = match if sequel.is_some() { "cancelling" } else { word } {
             "held" => Place::Held,
             "queued" => Place::Queued,
             word => {
@@ -176,7 +181,7 @@ impl<'a> Columns<'a> {
                 }
             }
         };
-        Ok(Span { job, tasks, attempt, failures, place })
+        Ok(Span { job, tasks, attempt, failures, place, sequel })
     }
 
     pub(crate) fn ending(&mut self) -> Result<Ending> {
@@ -211,8 +216,13 @@ impl<'a> Columns<'a> {
     }
 }
 
-pub(crate) fn place_word(place: Place) -> &'static str {
-    match place {
+const SEQUELS: [(Sequel, &str); 2] = [(Sequel::Queue, "requeueing"), (Sequel::Hold, "requeueing_held")];
+
+pub(crate) fn place_word(span: &Span) -> &'static str {
+    if let Some((_, word)) = SEQUELS.iter().find(|(sequel, _)| span.sequel == Some(*sequel)) {
+        return word;
+    }
+    match span.place {
         Place::Granted(_) => "granted",
         Place::Running { cancelling: true, .. } => "cancelling",
         place => place.state().into(),

@@ -59,10 +59,18 @@ impl Reader {
     /// The one job, and its tasks, that `target` names.
     pub fn resolve(&self, caller: UserId, target: Target) -> Result<(JobId, Tasks)> {
         let job = match target.jobs {
-            JobRef::One(job) => self
-                .one("SELECT 1 FROM jobs WHERE id = ?", [job.0], |_| Ok(job))?
-                .filter(|job| !job.is_guest())
-                .ok_or_else(|| Refusal::no_such_job(job))?,
+            JobRef::One(job) => {
+                let sql = "SELECT id FROM jobs WHERE id <= ? ORDER BY id DESC";
+                let nearest = self.one(sql, [job.min(JobId::MAX).0], |row| row.get().map(JobId))?;
+                let array = nearest.filter(|nearest| *nearest < job && target.indices.is_none());
+                // The numbers after an array's own may be those of its tasks.
+                if let Some((array, spec)) = array.and_then(|array| Some((array, self.spec(array).ok()?)))
+                    && job.0 - array.0 <= spec.further_numbers().into()
+                {
+                    return Ok((array, Tasks::one((job.0 - array.0 - 1) as u32)));
+                }
+                nearest.filter(|nearest| *nearest == job).ok_or_else(|| Refusal::no_such_job(job))?
+            }
             JobRef::Last => self
                 .one(
                     "SELECT id FROM jobs WHERE owner = ? AND id <= ? ORDER BY id DESC",
@@ -114,6 +122,12 @@ impl Reader {
 
     pub fn unfinished(&self) -> Result<Vec<JobId>> {
         self.all("SELECT id FROM jobs INDEXED BY jobs_by_end WHERE ended_at IS NULL", [], |row| row.get().map(JobId))
+    }
+
+    pub fn ended_since(&self, since: Time) -> Result<Vec<JobId>> {
+        self.all("SELECT id FROM jobs INDEXED BY jobs_by_end WHERE ended_at >= ?", [since.0], |row| {
+            row.get().map(JobId)
+        })
     }
 
     /// As `select`, for a request that is refused whole if one of its ids names nothing.

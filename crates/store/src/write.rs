@@ -138,6 +138,9 @@ impl Store {
                 payload.summary
             ],
         )?;
+        if spec.further_numbers() > 0 && !job.id.is_guest() {
+            self.execute("REPLACE INTO meta VALUES ('last_job', ?)", [job.id.0 + i64::from(spec.further_numbers())])?;
+        }
         let environment = self.intern(job.owner, &payload.environment.0)?;
         let script = payload.script.as_ref().map(|script| self.intern(job.owner, script)).transpose()?;
         let key = payload.key.as_ref().map(|key| owned_key(job.owner, key));
@@ -161,6 +164,8 @@ impl Store {
             settings.retries,
             settings.at_once,
             settings.notify.0,
+            u16::from(settings.requeue_on.loss) << 8
+                | settings.requeue_on.exit_code.map_or(0, |code| u16::from(code.get())),
             word(job.state),
             job.reason.map(word),
             job.paused,
@@ -192,7 +197,7 @@ impl Store {
                 span.tasks.first,
                 span.attempt,
                 span.failures,
-                place_word(span.place),
+                place_word(span),
                 span.place.shepherd().map(|shepherd| shepherd.0),
                 if let Place::Running { since, .. } = span.place { Some(since.0) } else { None },
             ),

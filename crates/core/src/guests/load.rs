@@ -158,6 +158,12 @@ impl Core {
             others.filter_map(|(_, lane)| Some(lane.booked()?.allocation.demand.clone())).collect();
         others.sort();
         let Reporter { trouble, failing, .. } = &self.guests.reporter;
-        Load { capacity: (*self.whole.capacity).clone(), others, trouble: trouble.clone(), failing: failing.clone() }
+        Load {
+            capacity: (*self.whole.capacity).clone(),
+            others,
+            takes_signals: true,
+            trouble: trouble.clone(),
+            failing: failing.clone(),
+        }
     }
 }

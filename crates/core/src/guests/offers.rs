@@ -101,7 +101,14 @@ impl Core {
         self.introduce(now, visitor.owner);
         self.admit(now, job);
         let place = if visitor.stages_in { Place::Held } else { Place::Queued };
-        self.put_span(Span { job: id, tasks: Tasks::one(offer.position), attempt: offer.attempt, failures: 0, place });
+        self.put_span(Span {
+            job: id,
+            tasks: Tasks::one(offer.position),
+            attempt: offer.attempt,
+            failures: 0,
+            place,
+            sequel: None,
+        });
         if visitor.stages_in {
             self.guests.staging_in.insert(id);
             self.effects.push(Effect::StageIn(id));
@@ -169,6 +176,12 @@ impl Core {
                     self.abandon_parcel(job, position);
                 }
             }
+            ToHost::Signal { lane, position, signalling } => {
+                if let Some(job) = self.guest_in(home, lane) {
+                    // The home has answered its user by now, so there is nobody to refuse.
+                    let _ = self.signal(job, Tasks::one(position), signalling);
+                }
+            }
             ToHost::Done(lane) => match self.guest_in(home, lane) {
                 Some(job) => self.settle(now, job),
                 None => drop(self.guests.fence(home, lane)),
@@ -213,7 +226,14 @@ impl Core {
         self.entry_mut(id).job.ended_at = None;
         self.guests.edit(id).guest.next = more.tasks.last + 1;
         self.changes.extend(more.lines.map(|lines| Change::Custody(CustodyChange::Lines(id, more.tasks.first, lines))));
-        self.put_span(Span { job: id, tasks: more.tasks, attempt: more.attempt, failures: 0, place: Place::Queued });
+        self.put_span(Span {
+            job: id,
+            tasks: more.tasks,
+            attempt: more.attempt,
+            failures: 0,
+            place: Place::Queued,
+            sequel: None,
+        });
         self.touch(now, id);
         Ok(())
     }

@@ -128,6 +128,7 @@ impl Core {
             // Its name and the cluster's resources are nothing that the host knows itself to have.
             let mut extras = job.settings.demand.extras().clone();
             extras.classes.retain(|class| own.classes.contains(class));
+            extras.not_classes.clear();
             extras.resources.retain(|name, _| own.resources.contains_key(name));
             job.settings.demand = Demand::new(job.settings.demand.cpus, extras);
         }

@@ -35,7 +35,7 @@ pub(crate) struct Room {
     pub(super) record: HostRecord,
     pub(super) contact: Contact,
     /// `None` until it has been heard on this connection.
-    pub(super) load: Option<Load>,
+    pub(crate) load: Option<Load>,
     pub(super) busyness: Busyness,
     pub(super) group: Vec<(String, Busyness)>,
     /// With its name as a class, and with the cluster's resources.

@@ -33,7 +33,8 @@ const NOBODY: UserId = UserId(u32::MAX - 1);
 
 fn only_looks(parts: &Parts) -> bool {
     let path = parts.uri.path();
-    (parts.method == axum::http::Method::GET && !path.ends_with("/output")) || ["/v1/list", "/v1/wait"].contains(&path)
+    (parts.method == axum::http::Method::GET && !path.ends_with("/output"))
+        || ["/v1/list", "/v1/records", "/v1/wait"].contains(&path)
 }
 
 impl FromRequestParts<Arc<Site>> for Caller {
@@ -79,6 +80,12 @@ impl Caller {
             _ => "an operator or a manager",
         };
         Err(Refusal::forbidden(format!("only {who} can {deed}")))
+    }
+
+    /// A list is of everybody's jobs, unless it is of all one's own.
+    pub(super) async fn choose_to_list(&self, site: &Site, jobs: Selection) -> Result<Chosen, Refusal> {
+        let user = jobs.user.or((!jobs.all).then(|| Selection::ALL_USERS.into()));
+        Ok(*self.choose(site, Selection { all: true, user, ..jobs }, Role::User).await?)
     }
 
     /// Without a user, it means the caller's jobs and any that are named one by one. Naming another takes `role`.

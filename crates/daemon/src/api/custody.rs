@@ -11,7 +11,7 @@ use qyard_host::output::{self, Witness};
 use qyard_model::api::Why;
 use qyard_model::ledger::Job;
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{HostId, Refusal, RefusalKind, ShepherdId, Spec, Stream, Tasks, limits};
+use qyard_model::{HostId, Refusal, RefusalKind, ShepherdId, Spec, Stream, TaskOf, Tasks, limits};
 use qyard_store::Reader;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio_util::io::SyncIoBridge;
@@ -61,7 +61,9 @@ pub(super) async fn transfer(
     let (Subject { job, spec, .. }, input) = (subject.await?, dial::source_of(body));
     // A task of its own, so that what has been done is recorded even if the host hangs up.
     let work =
-        tokio::spawn(async move { serve(site, (job, spec), id, (item, stream.unwrap_or_default()), input).await });
+        tokio::spawn(
+            async move { serve(site, (job, spec), (id, host), (item, stream.unwrap_or_default()), input).await },
+        );
     let given = work.await.expect("it neither panics nor is cancelled").map_err(|refusal| match refusal.kind {
         // To the asking host, that kind would mean that this one is away.
         RefusalKind::Unreachable => Refusal::unavailable(refusal.message),
@@ -73,7 +75,7 @@ pub(super) async fn transfer(
 async fn serve(
     site: Arc<Site>,
     (job, spec): (Job, Spec),
-    id: AttemptId,
+    (id, host): (AttemptId, HostId),
     (item, stream): (Item, Stream),
     mut input: Source,
 ) -> Result<Source, Refusal> {
@@ -81,9 +83,9 @@ async fn serve(
     let source = spec.travel.as_ref().map_or(HostId::HERE, |travel| travel.source);
     let at_source = async |task, input| errands::run_at(&site, source, (job.owner, job.group), task, input).await;
     let unwritable = |error: std::io::Error| Refusal::conflict(error.to_string());
-    let file = |stream| {
-        spec.named_file(job.id, id.position, stream).ok_or_else(|| Refusal::invalid("the job names no such file"))
-    };
+    let standing = site.standing();
+    let task = TaskOf { job: job.id, position: id.position, host: standing.name_of(host) };
+    let file = |stream| spec.named_file(task, stream).ok_or_else(|| Refusal::invalid("the job names no such file"));
     match item {
         Item::StagedIn => return at_source(Task::Pack { folder, paths, may_be_missing: false }, input).await,
         Item::StagedOut => return at_source(Task::Unpack { folder, paths, is_new: false, umask }, input).await,
@@ -99,7 +101,7 @@ async fn serve(
                 .await
                 .map_err(unwritable)?;
         }
-        Item::Named if id.attempt == 1 && !spec.has_common_file(stream) => {
+        Item::Named if spec.empties_own_file(stream, id.attempt) => {
             at_source(Task::Write { path: file(stream)?, append: false, umask }, input).await?;
         }
         Item::Named | Item::Apology => {
@@ -116,7 +118,7 @@ async fn serve(
         Item::Emptying => {
             // No task has an attempt 0, so that stands for the job as a whole.
             let _turn = site.cluster.turn_at(AttemptId { position: 0, attempt: 0, ..id }).await;
-            for stream in Stream::BOTH.into_iter().filter(|stream| spec.has_common_file(*stream)) {
+            for stream in Stream::BOTH.into_iter().filter(|stream| spec.empties_common_file(*stream)) {
                 let witness = Witness::of_emptying(&site.home, job.id, stream);
                 if !witness.has_seen() {
                     // If it surely did not happen the tasks add to what is there. If it yet may, they have to wait.

@@ -23,7 +23,9 @@ pub(super) fn destination<B>(site: &Site, request: &Request<B>) -> Result<HostId
     let Some(head) = standing.head().filter(|head| *head != HostId::HERE) else { return Ok(HostId::HERE) };
     let is_own_queue = header(QUEUE_HEADER).map(|name| site.setup().config.find_queue(Some(name)).is_ok());
     let is_for_head = match subject.split('/').next() {
-        Some("jobs" | "list" | "control" | "prune" | "wait" | "hosts" | "invitations") => is_own_queue != Some(true),
+        Some("jobs" | "list" | "records" | "control" | "prune" | "wait" | "hosts" | "invitations") => {
+            is_own_queue != Some(true)
+        }
         Some("config") => request.method() == Method::POST && is_own_queue == Some(false),
         _ => false,
     };

@@ -8,21 +8,18 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use qyard_model::api::{
-    Action, After, Control, ControlResult, JobOptions, Listing, Prune, Pruned, Selection, Submission, Submitted,
-    TaskQuery, TaskRow, Why,
+    Action, After, Control, ControlResult, JobOptions, Listing, Prune, Pruned, Submission, Submitted, TaskQuery,
+    TaskRow, Why,
 };
 use qyard_model::config::Config;
 use qyard_model::{HostId, JobId, JobRef, Refusal, Role, printable};
 use qyard_store::{Filter, Reader};
 
-use super::{About, Answer, Caller, JSON_LINES, Sent, push_line, streamed};
+use super::{About, Answer, Caller, JSON_LINES, PAGE_BYTES, Sent, push_line, streamed};
 use crate::cluster::{Standing, dial};
 use crate::engine::{Admission, Chosen, Input};
 use crate::site::{Site, blocking};
 use crate::views::{self, Subject, Viewer};
-
-/// A list is read in pages of about this size, so that a slow reader keeps no transaction open.
-const PAGE_BYTES: usize = 192 << 10;
 
 pub(super) async fn submit(
     State(site): State<Arc<Site>>,
@@ -35,7 +32,7 @@ pub(super) async fn submit(
         check_reach(&config, &standing.name, &submission)?;
     }
     let admission =
-        Admission::new(&config, caller.actor.account, caller.group, submission, (caller.source, standing.suffix))?;
+        Admission::new(&config, caller.actor.account, caller.group, submission, (caller.source, &standing))?;
     let id = site.ask(|reply| Input::Submit(Box::new(admission), reply)).await?;
     Ok((StatusCode::CREATED, Json(Submitted { id: standing.id(id) })))
 }
@@ -57,7 +54,7 @@ fn check_dependencies(standing: &Standing, caller: &Caller, options: &JobOptions
 
 /// A queue that runs its jobs itself reaches nothing of the host that they were submitted on.
 fn check_reach(config: &Config, here: &str, submission: &Submission) -> Result<(), Refusal> {
-    let queue = &config.queues[&config.find_queue(submission.queue.as_deref())?];
+    let queue = &config.queues[&config.queue_to_enter(submission.queue.as_deref())?];
     let cannot = match () {
         () if queue.leads_away => return Ok(()),
         () if submission.input.is_some() => "reads no terminal or standard input of another host",
@@ -167,9 +164,7 @@ pub(super) async fn list(
     caller: Caller,
     Sent(listing): Sent<Listing>,
 ) -> Answer<Response> {
-    // A list is of everybody's jobs, unless it is of all one's own.
-    let user = listing.jobs.user.or((!listing.jobs.all).then(|| Selection::ALL_USERS.into()));
-    let chosen = Arc::new(*caller.choose(&site, Selection { all: true, user, ..listing.jobs }, Role::User).await?);
+    let chosen = Arc::new(caller.choose_to_list(&site, listing.jobs).await?);
     let first = site.read({
         let chosen = chosen.clone();
         move |site, reader| next_page(site, reader, &chosen, ranges(reader, &chosen, listing.latest_finished)?)

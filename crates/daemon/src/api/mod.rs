@@ -9,6 +9,7 @@ mod forward;
 mod jobs;
 mod output;
 mod peer;
+mod records;
 mod wait;
 
 use std::io;
@@ -55,6 +56,9 @@ pub(crate) fn serve(
         .route("/v1/jobs/{id}/tasks", get(jobs::tasks))
         .route("/v1/jobs/{id}/output", get(output::output))
         .route("/v1/jobs/{id}/why", get(jobs::why))
+        .route("/v1/jobs/{id}/script", get(records::script))
+        .route("/v1/jobs/{id}/steps", post(records::record_step))
+        .route("/v1/records", post(records::records))
         .route("/v1/list", post(jobs::list))
         .route("/v1/control", post(jobs::control))
         .route("/v1/prune", post(jobs::prune))
@@ -234,6 +238,9 @@ where
     ([(header::CONTENT_TYPE, content_type)], Body::from_stream(tokio_stream::wrappers::ReceiverStream::new(receiver)))
         .into_response()
 }
+
+/// A list is read in pages of about this size, so that a slow reader keeps no transaction open.
+pub(crate) const PAGE_BYTES: usize = 192 << 10;
 
 const JSON_LINES: &str = "application/x-ndjson";
 

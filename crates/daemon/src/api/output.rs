@@ -15,7 +15,9 @@ use qyard_host::errand::{Errand, Task};
 use qyard_host::output;
 use qyard_model::api::{OutputQuery, TaskQuery};
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{GroupId, HostId, JobId, Reason, Refusal, RefusalKind, Role, Stream, Tasks, UserId, printable};
+use qyard_model::{
+    GroupId, HostId, JobId, Reason, Refusal, RefusalKind, Role, Stream, TaskOf, Tasks, UserId, printable,
+};
 use qyard_store::Reader;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
@@ -145,7 +147,11 @@ impl Source {
             .filter(|task| task.attempt == id.attempt);
         // Until the attempt has started, a named file holds what was there before.
         let has_started = task.as_ref().is_none_or(|task| task.started_at.is_some());
-        let named = subject.spec.file_here(id.job, id.position, query.stream).filter(|_| has_started);
+        let host = task.as_ref().and_then(|task| task.host.as_deref());
+        let named = subject
+            .spec
+            .file_here(TaskOf { job: id.job, position: id.position, host }, query.stream)
+            .filter(|_| has_started);
         let is_undelivered = task.as_ref().is_some_and(|task| task.reason == Some(Reason::NotDelivered));
         let size = task
             .as_ref()

@@ -130,6 +130,7 @@ impl<C> Down<C> {
             Self::Offer(offer, _) => is_sound_task(offer.lane, offer.job, Tasks::one(offer.position), offer.attempt),
             Self::Message(ToHost::More(more)) => is_sound_task(more.lane, more.job, more.tasks, more.attempt),
             Self::Message(ToHost::Inquire { tasks, .. }) => is_sound_tasks(tasks),
+            Self::Message(ToHost::Signal { position, .. }) => *position < limits::ARRAY_TASKS,
             Self::Message(ToHost::Steer { position, time_limit, .. }) => {
                 *position < limits::ARRAY_TASKS && *time_limit <= Some(limits::DURATION)
             }

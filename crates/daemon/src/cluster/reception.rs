@@ -57,7 +57,7 @@ impl Cargo {
         let (config, spec) = (site.setup().config.clone(), &mut launch.spec);
         let from = spec.travel.as_ref().map_or(HostId::HERE, |travel| travel.source);
         let is_unemptied =
-            |stream| spec.has_common_file(stream) && !Witness::of_emptying(&site.home, job.id, stream).has_seen();
+            |stream| spec.empties_common_file(stream) && !Witness::of_emptying(&site.home, job.id, stream).has_seen();
         let empties_first = Stream::BOTH.into_iter().any(is_unemptied);
         let queue = config.queues.get(&job.queue).filter(|_| offer.manner == Manner::Prompt);
         let mut ceilings = Limits::new();
@@ -72,12 +72,15 @@ impl Cargo {
                 |limit: &Limit| spec.limits.contains_key(limit) || queue.default.contains_key(&Measure::Limit(*limit));
             (spec.limits, spec.asked) = (ceilings.extract_if(.., |limit, _| is_asked(limit)).collect(), Some(asked));
         }
+        let memory_limit = queue.and_then(|queue| queue.memory_limit(&job.settings.demand, spec));
         (spec.mail_to, spec.on_end) = (None, None);
+        spec.particulars.iter_mut().for_each(|particulars| particulars.tags.clear());
+        spec.particulars.take_if(|particulars| **particulars == Default::default());
         let travel = spec.travel.get_or_insert_default();
         travel.visit = Some(Visit {
             job: job.id,
             queue: queue.map(|queue| queue.name.clone()),
-            memory_limit: queue.and_then(|queue| queue.memory_limit(&job.settings.demand)),
+            memory_limit,
             ceilings,
             spooled: [false; 2],
             is_staged: false,

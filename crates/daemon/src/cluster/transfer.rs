@@ -9,7 +9,9 @@ use qyard_host::errand::Task;
 use qyard_host::output;
 use qyard_host::seal::Sealer;
 use qyard_model::shepherd::AttemptId;
-use qyard_model::{Bytes, HostId, Input as JobInput, JobId, OutputPattern, Refusal, RefusalKind, Spec, Stream, Tasks};
+use qyard_model::{
+    Bytes, HostId, Input as JobInput, JobId, OutputPattern, Refusal, RefusalKind, Spec, Stream, TaskOf, Tasks,
+};
 use qyard_store::Reader;
 use serde::{Deserialize, Serialize};
 
@@ -51,7 +53,7 @@ pub(crate) enum Item {
 pub(crate) fn staged_paths(spec: &Spec, id: JobId, position: u32, item: Item) -> Vec<Bytes> {
     let patterns: &[OutputPattern] =
         spec.travel.as_ref().map_or(&[], |it| if item == Item::StagedIn { &it.stage_in } else { &it.stage_out });
-    patterns.iter().map(|pattern| spec.expand(pattern, id, position)).collect()
+    patterns.iter().map(|pattern| spec.expand(pattern, TaskOf { job: id, position, host: None })).collect()
 }
 
 /// One task of a guest.
@@ -103,11 +105,12 @@ impl Consignee {
     pub(super) async fn deliver(&self, site: &Arc<Site>) -> Result<Option<String>, Refusal> {
         // One part that cannot be written must not hold back the others.
         let mut result = self.deliver_files(site).await;
-        let file = |stream| self.spec.named_file(self.id.job, self.id.position, stream);
+        let task = TaskOf { job: self.id.job, position: self.id.position, host: None };
+        let file = |stream| self.spec.named_file(task, stream);
         for stream in Stream::BOTH {
             let is_merged = stream == Stream::Stderr && file(stream).is_some() && file(stream) == file(Stream::Stdout);
             let may_go_on = result.as_ref().err().is_none_or(|refusal| refusal.kind == RefusalKind::Conflict);
-            if may_go_on && !is_merged && self.spec.file_here(self.id.job, self.id.position, stream).is_none() {
+            if may_go_on && !is_merged && self.spec.file_here(task, stream).is_none() {
                 let sent = self
                     .deliver_stream(site, stream, if file(stream).is_some() { Item::Named } else { Item::Kept })
                     .await;

@@ -50,6 +50,7 @@ type Consigned = (HostId, ShepherdId);
 pub(crate) enum Input {
     Submit(Box<Admission>, Reply<JobId>),
     Control(Box<Chosen>, Action, Reply<ControlResult>),
+    Step(Box<(qyard_model::UserId, qyard_model::Target, qyard_model::api::StepRow)>, Reply<()>),
     /// Prunes one batch, and says whether there is more.
     Prune(Box<Chosen>, Reply<(Pruned, bool)>),
     /// Answered once everything before it is committed, or cannot be.
@@ -253,6 +254,7 @@ impl Engine {
             Input::Submit(admission, reply) => {
                 return self.answer(reply, |engine| engine.submit(now, *admission));
             }
+            Input::Step(report, reply) => return self.answer(reply, |engine| engine.record_step(*report)),
             Input::Control(chosen, action, reply) => {
                 return self.control(now, &chosen, action, reply);
             }

@@ -22,7 +22,8 @@ impl Engine {
         let terms = (self.setup.config.clone(), self.setup.capacity.clone());
         // A store that was rebuilt may have lost it.
         self.setup.record.save(&mut self.store)?;
-        let core = Core::restore(now, terms, snapshot, &journal::list(&home)?, self.links.last_id(), &*self.store)?;
+        let mut core = Core::restore(now, terms, snapshot, &journal::list(&home)?, self.links.last_id(), &*self.store)?;
+        core.set_signals_since(self.store.meta("signals_since")?.and_then(|text| text.parse().ok()).map(Time));
         let shepherds = core.shepherds();
         self.core = Some(core);
         self.introduce_cluster(now)?;

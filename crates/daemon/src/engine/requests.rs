@@ -7,16 +7,17 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use qyard_core::{Actor, Command, Core, Modification, NewJob, Ticket};
-use qyard_model::api::{Action, After, Amendment, ControlResult, JobOptions, Submission};
+use qyard_model::api::{Action, After, Amendment, ControlResult, JobOptions, StepRow, Submission};
 use qyard_model::config::Config;
-use qyard_model::ledger::{Dependency, Scope};
+use qyard_model::ledger::{Dependency, Scope, Sequel, Span};
 use qyard_model::{
-    Account, Bytes, Environment, GroupId, HostId, HostName, JobId, JobRef, Limit, Measure, Refusal, Role, Spec, Target,
-    Tasks, Time, UserId, limits,
+    Account, Bytes, Condition, Environment, GroupId, HostId, JobId, JobRef, Limit, Measure, Refusal, Role, Spec,
+    Target, Tasks, Time, UserId, limits,
 };
 use qyard_store::{Error, Filter, Result, Store};
 
 use super::{Engine, Reply};
+use crate::cluster::Standing;
 use crate::notices::mail;
 
 const LARGE_JOB_BYTES: usize = 64 << 10;
@@ -27,6 +28,8 @@ const DEPENDENCY_BYTES: usize = 128;
 pub(crate) struct Admission {
     job: NewJob,
     after: Vec<After>,
+    after_names: Vec<Bytes>,
+    is_dry_run: bool,
 }
 
 impl Admission {
@@ -35,10 +38,20 @@ impl Admission {
         owner: Arc<Account>,
         group: GroupId,
         mut submission: Submission,
-        (source, home): (HostId, Option<HostName>),
+        (source, standing): (HostId, &Standing),
     ) -> std::result::Result<Self, Refusal> {
-        let (queue, hold) = (config.find_queue(submission.queue.as_deref())?, submission.hold);
-        check_options(config, &submission.options)?;
+        let (queue, hold) = (config.queue_to_enter(submission.queue.as_deref())?, submission.hold);
+        let (home, is_dry_run) = (standing.suffix, submission.dry_run);
+        check_options(config, &mut submission.options)?;
+        // In a cluster queue every host is of the class of its own name. Here that can only be this one.
+        if !config.queues[&queue].leads_away {
+            let (here, options) = (&standing.name, &mut submission.options);
+            options.classes.retain(|class| class != here);
+            if options.not_classes.contains(here) {
+                return Err(Refusal::invalid(format!("the job is to avoid {here}, the only host of its queue")));
+            }
+        }
+        let after_names = std::mem::take(&mut submission.options.after_names);
         let after = submission.options.after.take().unwrap_or_default();
         let (mut payload, settings) = submission.into_payload()?;
         // In a queue that runs it here, its paths are taken as this host's.
@@ -47,7 +60,7 @@ impl Admission {
             let travel = payload.spec.travel.get_or_insert_default();
             (travel.source, travel.home) = (source, home);
         }
-        if payload.spec.warning.is_some() {
+        if payload.spec.warning.is_some() && !payload.spec.particulars().warns_of_time_only {
             let (own, amounts) = (&config.queues[&queue], payload.spec.amounts(&settings));
             let is_limited = |measure| [&amounts, &own.max, &own.default].iter().any(|it| it.get(&measure) > Some(&0));
             if own.pipe.is_none()
@@ -67,14 +80,18 @@ impl Admission {
         Ok(Self {
             job: NewJob { owner, group, queue, settings, fingerprint, hold, dependencies: Vec::new(), payload },
             after,
+            after_names,
+            is_dry_run,
         })
     }
 }
 
 /// What the options need of this host.
-fn check_options(config: &Config, options: &JobOptions) -> std::result::Result<(), Refusal> {
+fn check_options(config: &Config, options: &mut JobOptions) -> std::result::Result<(), Refusal> {
+    config.resolve_names(options)?;
+    limits::check_count("the names to wait for", options.after_names.len(), limits::LABELS)?;
     if options.asks_for_mail() && mail::means(&config.mail).is_none() {
-        return Err(Refusal::conflict(mail::NO_MEANS));
+        return Err(Refusal::no_means_of_mail());
     }
     qyard_host::rlimits::check(&options.limits)
 }
@@ -127,7 +144,11 @@ impl Engine {
         Err(error)
     }
 
-    pub(super) fn submit(&mut self, now: Time, Admission { mut job, after }: Admission) -> Result<JobId> {
+    pub(super) fn submit(
+        &mut self,
+        now: Time,
+        Admission { mut job, after, after_names, is_dry_run }: Admission,
+    ) -> Result<JobId> {
         let owner = job.owner.user;
         let is_over = self.keeps_too_much(owner)?.then(|| Refusal::conflict(self.setup.config.no_more_kept()));
         let no_room = self.trouble.of_storage().or(is_over);
@@ -138,10 +159,27 @@ impl Engine {
             return Ok(earlier);
         }
         no_room.map_or(Ok(()), Err)?;
-        job.dependencies = dependencies(store, owner, &after)?;
+        job.dependencies = [dependencies(store, owner, &after)?, by_name(store, owner, &after_names)?].concat();
+        if is_dry_run {
+            return Ok(core.try_submit(&job, &**store)?);
+        }
         let id = core.submit(now, job, &**store)?;
         tracing::debug!(job = id.0, "submitted");
         Ok(id)
+    }
+
+    /// Only of an attempt that a shepherd or host has, and only from the job's owner.
+    pub(super) fn record_step(&mut self, (caller, target, step): (UserId, Target, StepRow)) -> Result<()> {
+        let (_, store) = self.parts()?;
+        let (job, tasks) = store.resolve(caller, target)?;
+        if store.find_job(job)?.is_none_or(|job| job.owner != caller) {
+            return Err(not_yours("add a step to", job).into());
+        }
+        let is_running = |span: &Span| span.attempt == step.attempt && span.place.shepherd().is_some();
+        if store.spans(job, Tasks::one(tasks.first), 1, is_running)?.is_empty() {
+            return Err(Refusal::conflict(format!("that attempt of job {job} is not running")).into());
+        }
+        store.record_step(job, tasks.first, &step)
     }
 
     pub(super) fn control(
@@ -203,8 +241,12 @@ fn translate(
         Action::Suspend => Command::Suspend,
         Action::Resume => Command::Resume,
         Action::Retry(retry) => Command::Retry(retry),
+        Action::Requeue { hold } => Command::Requeue(if hold { Sequel::Hold } else { Sequel::Queue }),
+        Action::Signal(signalling) => {
+            qyard_model::check_signal(signalling.signal).map(|()| Command::Signal(signalling))?
+        }
         Action::Move(name) => {
-            let queue = config.find_queue(Some(&name))?;
+            let queue = config.queue_to_enter(Some(&name))?;
             let needs_staging =
                 |spec: Spec| spec.travel.is_some_and(|travel| travel.source != HostId::HERE && travel.has_staging());
             let is_stuck =
@@ -216,8 +258,8 @@ fn translate(
             }));
             Command::Move(queue)
         }
-        Action::Modify(options) => {
-            check_options(config, &options)?;
+        Action::Modify(mut options) => {
+            check_options(config, &mut options)?;
             Command::Modify(Box::new(modification(store, caller, *options, &scopes)?))
         }
     };
@@ -229,12 +271,18 @@ fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Sc
         return Err(Refusal::invalid("nothing to modify; `qyard modify --help` lists what can change").into());
     }
     options.settings(&Default::default())?;
-    let dependencies = options.after.as_ref().map(|after| dependencies(store, caller, after)).transpose()?;
+    let mut named = by_name(store, caller, &options.after_names)?;
+    named.retain(|dependency| scopes.first().is_some_and(|first| dependency.on < first.job));
+    let by_id = dependencies(store, caller, options.after.as_deref().unwrap_or_default())?;
+    let dependencies = options.waits().then(|| [by_id, named].concat());
     let (mut amendments, mut extended) = (BTreeMap::new(), HashMap::new());
     let check_size = |bytes| limits::check_size("the change to so many jobs at once", bytes, limits::MODIFY_BYTES);
     let mut bytes = scopes.len().saturating_mul(dependencies.as_ref().map_or(0, Vec::len) * DEPENDENCY_BYTES);
     check_size(bytes)?;
-    let is_amended = options.changes_conduct() || options.affects_launch() || options.time_limit_seconds.is_some();
+    let is_amended = options.changes_conduct()
+        || options.affects_launch()
+        || options.time_limit_seconds.is_some()
+        || !options.tags.is_empty();
     for scope in scopes.iter().filter(|_| is_amended) {
         let mut amendment = amendment(store, scope.job, &options)?;
         bytes += serde_json::to_vec(&amendment.spec)?.len();
@@ -266,6 +314,18 @@ fn amendment(store: &Store, job: JobId, options: &JobOptions) -> Result<Amendmen
         spec.name = earlier_name;
     }
     Ok(Amendment { name, spec, environment: None })
+}
+
+fn by_name(store: &Store, owner: UserId, names: &[Bytes]) -> Result<Vec<Dependency>> {
+    let mut found = Vec::new();
+    for name in names {
+        let filter = Filter { owner: Some(owner), name: Some(name.clone()), unfinished: true, ..Filter::default() };
+        store.scan(&[(JobId::MIN, JobId::MAX)], &filter, |listed| {
+            found.push(Dependency { on: listed.job.id, task: None, condition: Condition::Ended });
+            ControlFlow::Continue(())
+        })?;
+    }
+    Ok(found)
 }
 
 /// A range stands for the caller's jobs in it, but all that it spans count toward the limit.

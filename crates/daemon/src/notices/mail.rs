@@ -25,9 +25,6 @@ use crate::engine::Input;
 use crate::site::{Site, blocking};
 use crate::views::{Subject, Viewer};
 
-pub(crate) const NO_MEANS: &str =
-    "this host cannot send mail; install sendmail, or name a server with `qyard config set mail.smtp=smtp://HOST`";
-
 const USUAL_SENDMAIL: &str = "/usr/sbin/sendmail";
 const SEND_WITHIN: Duration = Duration::from_secs(60);
 const RETRY_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(600));
@@ -95,21 +92,22 @@ async fn deliver(site: &Arc<Site>, notice: Notice, is_first_try: bool) -> bool {
     };
     let (is_asked, is_old) = (letter.is_asked, Time::now().since(letter.about) > GIVE_UP_AFTER);
     let mail = &setup.config.mail;
-    let (cause, is_final) =
-        match means(mail).context(NO_MEANS).and_then(|means| Ok((means, letter.message(mail, &site.standing().name)?)))
-        {
-            Err(error) => (error, true),
-            Ok((means, message)) => {
-                match tokio::time::timeout(SEND_WITHIN, send(mail, means, &site.standing().name, message)).await {
-                    Ok(Ok(())) => return true,
-                    Ok(Err(error)) => {
-                        let is_refused = error.downcast_ref().is_some_and(lettre::transport::smtp::Error::is_permanent);
-                        (error, is_refused || is_old)
-                    }
-                    Err(late) => (late.into(), is_old),
+    let (cause, is_final) = match means(mail)
+        .context(qyard_model::Refusal::no_means_of_mail())
+        .and_then(|means| Ok((means, letter.message(mail, &site.standing().name)?)))
+    {
+        Err(error) => (error, true),
+        Ok((means, message)) => {
+            match tokio::time::timeout(SEND_WITHIN, send(mail, means, &site.standing().name, message)).await {
+                Ok(Ok(())) => return true,
+                Ok(Err(error)) => {
+                    let is_refused = error.downcast_ref().is_some_and(lettre::transport::smtp::Error::is_permanent);
+                    (error, is_refused || is_old)
                 }
+                Err(late) => (late.into(), is_old),
             }
-        };
+        }
+    };
     let cause = if is_final { cause.to_string() } else { format!("it is tried again: {cause}") };
     match is_asked && (is_final || is_first_try) {
         true => note_failure(site, notice.job, EventKind::MailFailed, &cause),

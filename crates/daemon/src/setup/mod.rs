@@ -127,7 +127,7 @@ impl Setup {
             cgroups: site.cgroups.clone(),
             scratch_root: self.config.host.scratch.clone(),
             memory_limit: queue
-                .memory_limit(&allocation.demand)
+                .memory_limit(&allocation.demand, &launch.spec)
                 .into_iter()
                 .chain(visit.and_then(|visit| visit.memory_limit))
                 .min(),

@@ -50,16 +50,19 @@ impl Subject {
             after: &after,
             timeline: &timeline,
             limits: queue.limits(&self.spec.limits),
-            memory_limit: queue.memory_limit(&settings.demand),
+            memory_limit: queue.memory_limit(&settings.demand, &self.spec),
         };
         let file = |stream| match position {
-            Some(position) => self.named_file(position, stream),
+            Some(position) => self.named_file(position, task.as_ref().and_then(|task| task.host.as_deref()), stream),
             None => self.spec.pattern(stream).map(|pattern| pattern.0.clone()),
         };
 
         let staged = |paths: fn(&Travel) -> &Vec<OutputPattern>| {
             self.spec.travel.iter().flat_map(|travel| paths(travel)).map(|path| path.0.clone()).collect()
         };
+        let attempt = position.zip(task.as_ref()).filter(|_| !private);
+        let steps =
+            attempt.map(|(position, task)| reader.steps(id, position, task.attempt)).transpose()?.unwrap_or_default();
         let mut json = None;
         reader.scan(&[(id, id)], &Filter::default(), |listed| {
             let mut row = row(viewer, &listed);
@@ -76,7 +79,7 @@ impl Subject {
                 folder: self.spec.folder.clone(),
                 array: self.spec.array.clone(),
                 at_once: settings.at_once,
-                memory_bytes: facts.memory_limit,
+                memory_bytes: facts.memory_limit.or(Some(extras.memory_bytes).filter(|bytes| *bytes > 0)),
                 gpus: extras.gpus(),
                 gpu_model: extras.gpu_model.clone(),
                 assigned_gpus: assigned_gpus.clone(),
@@ -105,6 +108,11 @@ impl Subject {
                 cpu_seconds: usage.cpu_micros.map(seconds),
                 peak_memory_bytes: usage.peak_memory_bytes,
                 timeline: timeline.clone(),
+                not_classes: extras.not_classes.clone(),
+                tags: self.spec.particulars().tags.clone(),
+                input: self.spec.particulars().input_file.as_ref().map(|pattern| pattern.0.clone()),
+                requeue_on: settings.requeue_on,
+                steps: steps.clone(),
             };
             json = serde_json::to_vec(&detail).ok();
             ControlFlow::Break(())
@@ -127,7 +135,7 @@ impl Subject {
         Ok(gpus)
     }
 
-    fn dependencies(&self, reader: &Reader) -> Result<Vec<DependencyView>> {
+    pub(super) fn dependencies(&self, reader: &Reader) -> Result<Vec<DependencyView>> {
         let views = reader.dependencies(self.job.id)?.into_iter().map(|(dependency, met)| {
             let indices = dependency.task.and_then(|_| reader.spec(dependency.on).ok()?.array);
             let id =

@@ -37,7 +37,7 @@ impl Subject {
                 "a host that has tasks of it is out of contact; `qyard hosts` shows which".into()
             }
             Reason::OutOfContact => format!("the host that has it is out of contact; `qyard why {id}` says more"),
-            Reason::Returned => return None,
+            Reason::Returned | Reason::Requeued => return None,
             Reason::StageInFailed => {
                 format!("never ran, as its files could not be copied: {}", detail_of(EventKind::StageInFailed)?)
             }
@@ -104,7 +104,7 @@ impl Subject {
 
     fn cause(&self, position: u32, StartFailure { step, errno }: StartFailure) -> String {
         let program = self.spec.command.first().cloned().unwrap_or_default();
-        let file = |stream| self.named_file(position, stream).unwrap_or_else(|| "its output".into());
+        let file = |stream| self.named_file(position, None, stream).unwrap_or_else(|| "its output".into());
         let what = match (step, &self.spec.input) {
             (StartStep::Identity, _) => "cannot take on its owner's user and groups".into(),
 
@@ -113,6 +113,9 @@ impl Subject {
             (StartStep::Limits, _) => "cannot set its limits, which cannot be above the daemon's own".into(),
             (StartStep::Scratch, _) => "cannot make its folder in the one that host.scratch names".into(),
             (StartStep::Folder, _) => format!("cannot enter the folder {}", self.spec.folder),
+            (StartStep::Input, _) if let Some(file) = &self.spec.particulars().input_file => {
+                format!("cannot read {}", file.0)
+            }
             (StartStep::Input, Some(Input::Terminal(_))) => {
                 "cannot open the terminal of the `qyard run` that submitted it".into()
             }

@@ -2,6 +2,7 @@
 
 mod detail;
 mod explain;
+pub(crate) mod records;
 
 use std::sync::Arc;
 
@@ -11,8 +12,8 @@ use qyard_model::config::Config;
 use qyard_model::custody::Stage;
 use qyard_model::ledger::{EndedFrom, Ending, Job, Place, Span};
 use qyard_model::{
-    Bytes, HostId, Indices, JobId, JobRef, Outcome, Reason, Refusal, Role, Spec, State, Stream, Target, Tasks, UserId,
-    printable,
+    Bytes, HostId, Indices, JobId, JobRef, Outcome, Particulars, Reason, Refusal, Role, Spec, State, Stream, Target,
+    TaskOf, Tasks, UserId, printable,
 };
 use qyard_store::{Filter, Listed, Reader};
 
@@ -100,6 +101,13 @@ pub(crate) fn each_guest(
     })?)
 }
 
+fn standing(job: &Job, span: &Span) -> (State, Option<Reason>) {
+    match span.place {
+        Place::Queued if matches!(job.state, State::Waiting | State::Routing) => (job.state, job.reason),
+        place => (place.state(), None),
+    }
+}
+
 fn seconds(micros: i64) -> f64 {
     micros as f64 / 1e6
 }
@@ -135,11 +143,13 @@ impl Subject {
     pub(crate) fn read_for(viewer: &Viewer, reader: &Reader, id: JobId) -> Result<Self> {
         let Self { job, spec, standing } = Self::read(viewer.site, reader, id)?;
         let Spec { array, limits, warning, scratch, .. } = spec.clone();
+        let Particulars { numbers_tasks, memory_limit, .. } = *spec.particulars();
+        let particulars = Some(Box::new(Particulars { numbers_tasks, memory_limit, ..Particulars::default() }));
         Ok(Self {
             spec: if viewer.may_read(&job) {
                 spec
             } else {
-                Spec { array, limits, warning, scratch, ..Spec::default() }
+                Spec { array, limits, warning, scratch, particulars, ..Spec::default() }
             },
             job,
             standing,
@@ -156,8 +166,8 @@ impl Subject {
     }
 
     /// The file that `-o` or `-e` names for a task.
-    pub(crate) fn named_file(&self, position: u32, stream: Stream) -> Option<Bytes> {
-        self.spec.named_file(self.job.id, position, stream)
+    pub(crate) fn named_file(&self, position: u32, host: Option<&str>, stream: Stream) -> Option<Bytes> {
+        self.spec.named_file(TaskOf { job: self.job.id, position, host }, stream)
     }
 
     pub(crate) fn tasks(&self, reader: &Reader, tasks: Tasks, query: TaskQuery) -> Result<Vec<TaskRow>> {
@@ -168,7 +178,7 @@ impl Subject {
         let Some(tasks) = from.and_then(|from| from.overlap(tasks)) else { return Ok(Vec::new()) };
         let limit = query.limit.map_or(TaskQuery::PAGE, |limit| limit.min(TaskQuery::PAGE)) as usize;
         let is_wanted = |state| query.state.is_none_or(|wanted| wanted == state);
-        let spans = reader.spans(self.job.id, tasks, limit, |span| is_wanted(self.standing(span).0))?;
+        let spans = reader.spans(self.job.id, tasks, limit, |span| is_wanted(standing(&self.job, span).0))?;
         let endings = match query.state {
             Some(state) if !state.is_final() => Vec::new(),
             _ => reader.standing_endings(self.job.id, tasks, limit, |ending| is_wanted(ending.outcome.state()))?,
@@ -185,15 +195,6 @@ impl Subject {
             row.line = reader.lines(self.job.id, Tasks::one(position)).ok().and_then(|mut lines| lines.pop());
         }
         Ok(rows)
-    }
-
-    fn standing(&self, span: &Span) -> (State, Option<Reason>) {
-        match span.place {
-            Place::Queued if matches!(self.job.state, State::Waiting | State::Routing) => {
-                (self.job.state, self.job.reason)
-            }
-            place => (place.state(), None),
-        }
     }
 
     fn blank_row(
@@ -235,7 +236,7 @@ impl Subject {
         let host = custody.map(|(host, _)| host).or(started_at.map(|_| HostId::HERE));
         let standing = match custody {
             Some((_, Stage::StagingIn | Stage::StagingOut)) => (State::Staging, None),
-            _ => self.standing(span),
+            _ => standing(&self.job, span),
         };
         let host = host.and_then(|host| self.standing.name_of(host)).map(Into::into);
         Ok(TaskRow { started_at, host, ..self.blank_row(span.tasks, wanted, span.attempt, standing) })

@@ -17,6 +17,12 @@ pub fn signal_name(number: u8) -> String {
     Signal::try_from(i32::from(number)).map_or_else(|_| format!("signal {number}"), |signal| signal.as_str().into())
 }
 
+/// `Killed` for 9, as the C library has it.
+pub fn signal_description(number: u8) -> String {
+    // SAFETY: any number gives a C string, which stays until this thread's next call.
+    unsafe { std::ffi::CStr::from_ptr(libc::strsignal(number.into())) }.to_string_lossy().into()
+}
+
 /// `time_limit, SIGTERM` or `exit code 3`.
 pub fn describe_outcome(outcome: Outcome) -> String {
     let exit = outcome.exit.map(|exit| match exit {

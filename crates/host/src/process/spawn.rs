@@ -82,6 +82,8 @@ pub(crate) struct Plan {
     pub(crate) scratch: Option<CString>,
     pub(crate) program: Rc<Program>,
     pub(crate) more_environment: Vec<CString>,
+    /// A file to read, in place of the program's `source`.
+    pub(crate) input: Option<CString>,
     pub(crate) stdout: Sink,
     pub(crate) stderr: Sink,
 }
@@ -91,7 +93,16 @@ impl Plan {
     pub(crate) fn plain(program: Program, not_for_child: Vec<RawFd>) -> Self {
         let (cgroups, scratch, more_environment) = Default::default();
         let (program, stdout) = (Rc::new(program), Sink::Descriptor(rustix::stdio::raw_stderr()));
-        Self { not_for_child, cgroups, scratch, program, more_environment, stdout, stderr: Sink::Inherited }
+        Self {
+            not_for_child,
+            cgroups,
+            scratch,
+            program,
+            more_environment,
+            input: None,
+            stdout,
+            stderr: Sink::Inherited,
+        }
     }
 }
 
@@ -186,6 +197,10 @@ fn prepare(plan: &Plan) -> Result<(), Failure> {
     rustix::process::umask(Mode::from_raw_mode(program.umask));
     rustix::process::chdir(program.folder.as_c_str()).map_err(during(StartStep::Folder))?;
     connect_input(&program.source).map_err(during(StartStep::Input))?;
+    plan.input
+        .iter()
+        .try_for_each(|path| dup2_stdin(&*open(path, OFlags::RDONLY)?))
+        .map_err(during(StartStep::Input))?;
     redirect(&plan.stdout, |fd| dup2_stdout(fd)).map_err(during(StartStep::Output))?;
     redirect(&plan.stderr, |fd| dup2_stderr(fd)).map_err(during(StartStep::Error))?;
     // Last, since a low limit on open files would keep it from opening its own.

@@ -18,6 +18,8 @@ pub(crate) struct Stat {
     pub(crate) process: Process,
     pub(crate) parent: Option<Pid>,
     pub(crate) is_dead: bool,
+    /// Of a step.
+    pub(crate) is_launcher: bool,
     /// Running or sleeping, as a stopped process never is.
     pub(crate) is_going: bool,
     /// With that of the children that it has waited for.
@@ -37,13 +39,15 @@ pub(crate) fn read_proc(pid: Pid, file: &str) -> Option<String> {
 pub(crate) fn stat(pid: Pid) -> Option<Stat> {
     let text = read_proc(pid, "stat")?;
     // The name, in brackets, may hold anything. proc(5) numbers the fields after it from 3.
-    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+    let (start, fields) = text.rsplit_once(") ")?;
+    let fields: Vec<&str> = fields.split(' ').collect();
     let field = |number: usize| fields.get(number - 3).copied();
     Some(Stat {
         process: Process { pid, started: field(22)?.parse().ok()? },
         parent: Pid::from_raw(field(4)?.parse().ok()?),
         // A process whose main thread has exited shows as a zombie while its other threads run.
         is_dead: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
+        is_launcher: start.split_once('(')?.1.as_bytes() == crate::steps::LAUNCHER.to_bytes(),
         is_going: matches!(field(3)?, "R" | "S"),
         cpu_micros: (14..=17).map(|number| field(number)?.parse::<i64>().ok()).sum::<Option<i64>>()? * 1_000_000
             / rustix::param::clock_ticks_per_second() as i64,

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use qyard_model::shepherd::{AttemptId, Steering};
-use qyard_model::{Outcome, Reason, Run, StartFailure, StartStep, State, Time};
+use qyard_model::{Outcome, Reason, Run, Signalling, StartFailure, StartStep, State, Time};
 
 use super::meter::Meter;
 use super::plan::Course;
@@ -77,6 +77,12 @@ impl Attempt {
             Stage::Job => self.step.steer(steering),
             Stage::Prologue if steering.cancelled => self.step.end_for(Reason::Cancelled),
             Stage::Prologue | Stage::Epilogue(..) => {}
+        }
+    }
+
+    pub(super) fn signal(&self, signalling: Signalling) {
+        if self.stage == Stage::Job {
+            self.step.signal(signalling);
         }
     }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use qyard_model::shepherd::Grant;
 use qyard_model::{Exit, Limit, Reason, Run, Warning};
 
+use super::signals::Wishes;
 use crate::Mark;
 use crate::cgroup::{Bounds, Confinement};
 use crate::process::tree;
@@ -16,8 +17,10 @@ const SAMPLE_EVERY: (Duration, Duration) = (Duration::from_millis(100), Duration
 pub(super) struct Meter {
     pub(super) confinement: Confinement,
     pub(super) warning: Option<Warning>,
+    pub(super) wishes: Wishes,
     pub(super) next_sample: Instant,
-    _scratch: Option<Scratch>,
+    /// Removed with the meter.
+    _folders: Vec<Scratch>,
     memory_bytes: Option<i64>,
     cpu_micros: Option<i64>,
     processes: Option<u64>,
@@ -34,16 +37,16 @@ pub(super) struct Reading {
 impl Meter {
     /// For a hook, which has no limits but on time.
     pub(super) fn idle() -> Self {
-        let (warning, _scratch, memory_bytes, cpu_micros, processes, telltales) = Default::default();
+        let (warning, wishes, _folders, memory_bytes, cpu_micros, processes, telltales) = Default::default();
         let (confinement, next_sample) = (Confinement::default(), Instant::now() + SAMPLE_EVERY.1);
-        Self { confinement, warning, next_sample, _scratch, memory_bytes, cpu_micros, processes, telltales }
+        Self { confinement, warning, wishes, next_sample, _folders, memory_bytes, cpu_micros, processes, telltales }
     }
 
     /// `used` are the groups of the attempt before, which serve again if they can.
     pub(super) fn new(
         grant: &Grant,
         (mark, used): (Mark, Option<Confinement>),
-        scratch: Option<Scratch>,
+        folders: Vec<Scratch>,
     ) -> io::Result<Self> {
         let (spec, terms) = (&grant.launch.spec, &grant.terms);
         let (memory, processes) = (terms.memory_limit, spec.limits.get(&Limit::Processes).copied());
@@ -68,7 +71,8 @@ impl Meter {
             confinement,
             warning: spec.warning,
             next_sample: Instant::now() + SAMPLE_EVERY.0,
-            _scratch: scratch,
+            _folders: folders,
+            wishes: Wishes::of(spec.particulars()),
             memory_bytes: memory.map(|bytes| bytes as i64),
             cpu_micros: spec.limits.get(&Limit::CpuTime).map(|seconds| *seconds as i64 * 1_000_000),
             processes,

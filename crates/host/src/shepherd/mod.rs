@@ -11,8 +11,10 @@ mod meter;
 mod plan;
 mod program;
 mod revive;
+mod signals;
 mod spool;
 mod step;
+mod variables;
 
 use std::collections::VecDeque;
 use std::io;
@@ -27,7 +29,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 pub use hire::{ARGUMENT, Hired, hire, main};
-pub(crate) use revive::{ask_to_start_daemon, shepherd_above};
+pub(crate) use revive::{ask_to_start_daemon, home_of, shepherd_above};
 
 use crate::cgroup::Confinement;
 use crate::{Home, Mark, journal};
@@ -136,6 +138,12 @@ impl Shepherd {
                         .iter_mut()
                         .filter(|attempt| attempt.id == steering.id)
                         .for_each(|attempt| attempt.steer(steering));
+                }
+                Order::Signal(id, signalling) => {
+                    self.attempt
+                        .iter()
+                        .filter(|attempt| attempt.id == id)
+                        .for_each(|attempt| attempt.signal(signalling));
                 }
                 Order::Retire => {
                     self.leaving = true;

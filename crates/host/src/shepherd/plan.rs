@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use qyard_model::{Bytes, Input, ShepherdId, Stream, UserId};
 use super::Spool;
 use super::meter::Meter;
 use super::program::{self, c_string, variable};
+use super::variables::{Facts, task_of};
 use crate::cgroup::Confinement;
 use crate::process::spawn::{Emptying, Plan, Program, Sink};
 use crate::scratch::Scratch;
@@ -24,7 +25,9 @@ pub(super) struct Batch {
     grant: Grant,
     program: Rc<Program>,
     script_path: PathBuf,
-
+    host_file_path: PathBuf,
+    /// A name for the folder that a job's first step makes. Its tasks use it in turn.
+    steps_path: Option<PathBuf>,
     taken: u32,
 }
 
@@ -43,7 +46,14 @@ pub(super) struct Course {
 impl Batch {
     pub(super) fn new(grant: Grant, home: &Home, shepherd: ShepherdId) -> Self {
         let script_path = home.script(shepherd);
-        Self { program: Rc::new(program::of_job(&grant, &script_path)), grant, script_path, taken: 0 }
+        Self {
+            program: Rc::new(program::of_job(&grant, &script_path)),
+            grant,
+            script_path,
+            host_file_path: home.host_file(shepherd),
+            steps_path: None,
+            taken: 0,
+        }
     }
 
     pub(super) fn remaining(&self) -> u32 {
@@ -55,11 +65,11 @@ impl Batch {
         self.grant.terms.is_shared.then_some(self.grant.terms.owner)
     }
 
-    fn write_script(&self, script: &[u8]) -> io::Result<()> {
+    fn write_for_job(&self, path: &Path, content: &[u8]) -> io::Result<()> {
         // A new file: the old one may be another user's, and ext4 flushes one that is truncated and written again.
-        let _ = std::fs::remove_file(&self.script_path);
-        let mut file = File::create_new(&self.script_path)?;
-        file.write_all(script)?;
+        let _ = std::fs::remove_file(path);
+        let mut file = File::create_new(path)?;
+        file.write_all(content)?;
         self.owner().map_or(Ok(()), |owner| std::os::unix::fs::fchown(file, Some(owner.0), None))
     }
 
@@ -73,7 +83,7 @@ impl Batch {
         let (launch, terms) = (&self.grant.launch, &self.grant.terms);
         let id = AttemptId { position: self.grant.first.position + self.taken, ..self.grant.first };
         if let Some(script) = launch.script.as_ref().filter(|_| self.taken == 0 || !self.script_path.exists()) {
-            self.write_script(script).doing("write", &self.script_path)?;
+            self.write_for_job(&self.script_path, script).doing("write", &self.script_path)?;
         }
         let index = launch.spec.array.as_ref().map(|indices| indices.index(id.position));
         let task_id = index.map(|index| variable("QYARD_TASK_ID", index.to_string()));
@@ -85,22 +95,44 @@ impl Batch {
         let (prologue, epilogue) = (hook(&terms.hooks.prologue), hook(&terms.hooks.epilogue));
 
         let stdout = self.sink(id, Stream::Stdout, spool)?;
-        let is_one_file = Stream::BOTH.map(|stream| launch.spec.named_file(id.job, id.position, stream));
-        let is_one_file = is_one_file[0].is_some() && is_one_file[0] == is_one_file[1];
+        let (task, particulars) = (task_of(&self.grant, id), launch.spec.particulars());
+        let input = particulars.input_file.as_ref().map(|pattern| c_string(launch.spec.expand(pattern, task).0));
+        let files = Stream::BOTH.map(|stream| launch.spec.named_file(task, stream));
+        let is_one_file = particulars.merges || (files[0].is_some() && files[0] == files[1]);
         let stderr = if is_one_file { Sink::SameAsStdout } else { self.sink(id, Stream::Stderr, spool)? };
 
         let folder = launch.spec.scratch.then(|| Scratch::new(terms.scratch_root.as_path(), mark, id)).transpose()?;
         let scratch = folder.as_ref().map(|folder| c_string(folder.0.as_os_str().as_bytes()));
         let scratch_variables =
             scratch.iter().flat_map(|folder| ["TMPDIR", "QYARD_SCRATCH"].map(|name| variable(name, folder.as_bytes())));
-        let more_environment = task_id.into_iter().chain(line).chain(scratch_variables).collect();
-        let meter = Meter::new(&self.grant, (mark, used), folder)?;
+        let steps = self
+            .steps_path
+            .clone()
+            .map_or_else(|| Scratch::new(terms.scratch_root.as_path(), mark, id), |path| Ok(Scratch(path)))?;
+        let facts = Facts {
+            grant: &self.grant,
+            id,
+            script: &self.script_path,
+            host_file: &self.host_file_path,
+            scratch: folder.as_ref().map(|folder| &*folder.0),
+        };
+        if let Some(file) = &particulars.host_file {
+            let content = [&facts.fill(&file.line)[..], b"\n"].concat().repeat(file.times.into());
+            self.write_for_job(&self.host_file_path, &content).doing("write", &self.host_file_path)?;
+        }
+        let own = task_id.into_iter().chain(line).chain([variable("QYARD_STEPS", steps.0.as_os_str().as_bytes())]);
+        let more_environment = own.chain(scratch_variables).chain(facts.variables()).collect();
+        self.steps_path = Some(steps.0.clone());
+        let meter = Meter::new(&self.grant, (mark, used), folder.into_iter().chain([steps]).collect())?;
         let (cgroups, program) = (meter.confinement.entrances(), self.program.clone());
         self.taken += 1;
         Ok(Course {
             id,
             prologue,
-            job: Some((Plan { not_for_child, cgroups, scratch, program, more_environment, stdout, stderr }, meter)),
+            job: Some((
+                Plan { not_for_child, cgroups, scratch, program, more_environment, input, stdout, stderr },
+                meter,
+            )),
             epilogue,
             time_limit: self.grant.time_limit,
             hook_limit: terms.hooks.time_limit,
@@ -117,17 +149,17 @@ impl Batch {
             (None, Some(Input::Terminal(_))) => return Ok(Sink::Inherited),
             (None, _) => return spool.lend(stream, self.owner()).map(Sink::Descriptor),
         };
-        let path = spec.expand(pattern, id.job, id.position);
+        let path = spec.expand(pattern, task_of(&self.grant, id));
         let parents = path.as_path().ancestors().skip(1).filter(|folder| folder.file_name().is_some());
         let mut folders: Vec<_> = parents.map(|folder| c_string(folder.as_os_str().as_bytes())).collect();
         folders.reverse();
-        // Neither a later attempt nor another task may wipe out what an earlier one wrote.
-        let emptying = match id.attempt {
-            // Tasks of it may be writing on other hosts, so its home has had the file emptied.
-            _ if spec.has_common_file(stream) && spec.visit().is_some() => Emptying::Never,
-            _ if spec.has_common_file(stream) => Emptying::Once(spool.witness(id.job, stream)?),
-            1 => Emptying::Always,
-            _ => Emptying::Never,
+        let emptying = match () {
+            // On a visit, tasks of it may be writing on other hosts, so its home has had the file emptied.
+            () if spec.empties_common_file(stream) && spec.visit().is_none() => {
+                Emptying::Once(spool.witness(id.job, stream)?)
+            }
+            () if spec.empties_own_file(stream, id.attempt) => Emptying::Always,
+            () => Emptying::Never,
         };
         Ok(Sink::File { path: c_string(path.0), folders, emptying })
     }

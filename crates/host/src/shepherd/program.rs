@@ -1,17 +1,19 @@
 //! From a grant to the programs that run for it: the job's own, and its queue's hooks.
 
+use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use qyard_model::config::Shell;
 use qyard_model::shepherd::Grant;
-use qyard_model::{Bytes, DEFAULT_PATH, Input, SOURCE_COPY};
+use qyard_model::{Bytes, DEFAULT_PATH, FILL_PREFIX, Input, SOURCE_COPY};
 use rustix::thread::CpuSet;
 
+use super::variables;
 use crate::accounts::Identity;
 use crate::process::spawn::{Program, Source};
-use crate::rlimits;
+use crate::{background, rlimits};
 
 /// Admission refuses a NUL in anything that comes here.
 pub(super) fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
@@ -80,12 +82,23 @@ pub(super) fn of_job(grant: &Grant, script: &Path) -> Program {
         environment.push(variable("CUDA_DEVICE_ORDER", "PCI_BUS_ID"));
         replaced.extend(["CUDA_VISIBLE_DEVICES=", "CUDA_DEVICE_ORDER="]);
     }
-    let is_kept = |entry: &&[u8]| !replaced.iter().any(|name| entry.starts_with(name.as_bytes()));
+    // Named, so that they are not passed on to the jobs that this one submits.
+    let filled: BTreeSet<&[u8]> = variables::templates(grant).map(|(name, _)| name).collect();
+    if !filled.is_empty() {
+        environment.push(variable("QYARD_FILLED", Vec::from_iter(filled.iter().copied()).join(&b' ')));
+        replaced.push(FILL_PREFIX);
+    }
+    let is_kept = |entry: &&[u8]| {
+        !replaced.iter().any(|name| entry.starts_with(name.as_bytes()))
+            && entry.split(|byte| *byte == b'=').next().is_none_or(|name| !filled.contains(name))
+    };
     environment.extend(launch.environment.entries().filter(is_kept).map(c_string));
 
     let arguments = arguments(grant, script);
     let name = arguments[0].as_bytes();
-    let candidates = if name.contains(&b'/') {
+    let candidates = if spec.particulars().runs_qyard {
+        Vec::from_iter(background::own_program().map(|path| c_string(path.as_os_str().as_bytes())))
+    } else if name.contains(&b'/') {
         vec![arguments[0].clone()]
     } else {
         let folders = launch.environment.get("PATH").unwrap_or(DEFAULT_PATH.as_bytes()).split(|byte| *byte == b':');

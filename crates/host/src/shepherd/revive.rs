@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use nix::sys::signal::Signal;
+use qyard_model::Bytes;
 use rustix::process::{Pid, getppid};
 
 use super::program::{c_string, variable};
@@ -18,16 +19,18 @@ use crate::{Home, background};
 
 pub(super) const REQUEST: Signal = Signal::SIGUSR1;
 
+/// `None` if the process is no shepherd.
+pub(crate) fn home_of(process: Pid) -> Option<Bytes> {
+    let command_line = std::fs::read(format!("/proc/{process}/cmdline")).ok()?;
+    let mut words = command_line.split(|byte| *byte == 0).skip(1);
+    (words.next()? == super::ARGUMENT.as_bytes()).then(|| words.next().map(Bytes::from))?
+}
+
 /// The shepherd of `home` that is the process or one of its ancestors.
 pub(crate) fn shepherd_above(process: Option<Pid>, home: &Home) -> Option<Pid> {
     let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    let is_our_shepherd = |pid: &Pid| {
-        let command_line = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-        let words: Vec<&[u8]> = command_line.split(|byte| *byte == 0).skip(1).take(2).collect();
-        let [argument, root] = words[..] else { return false };
-        argument == super::ARGUMENT.as_bytes()
-            && identity(Path::new(std::ffi::OsStr::from_bytes(root))) == identity(home.root())
-    };
+    let is_our_shepherd =
+        |pid: &Pid| home_of(*pid).is_some_and(|root| identity(root.as_path()) == identity(home.root()));
     std::iter::successors(process, |pid| tree::stat(*pid)?.parent).find(is_our_shepherd)
 }
 

@@ -5,10 +5,11 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use qyard_model::shepherd::Steering;
-use qyard_model::{Exit, Outcome, Reason, Run};
-use rustix::process::{Signal, kill_process};
+use qyard_model::{Exit, Outcome, Reach, Reason, Run, Signalling};
+use rustix::process::Signal;
 
 use super::meter::Meter;
+use super::signals;
 
 use crate::process::spawn::{Child, Kinship, Plan, spawn};
 use crate::process::{Reaped, reap, tree};
@@ -26,6 +27,8 @@ pub(super) struct Step {
     began: Instant,
     suspended_since: Option<Instant>,
     suspended_for: Duration,
+    /// It has been told that it will be suspended.
+    suspend_at: Option<Instant>,
     time_limit: Option<Duration>,
     ending: Option<(Instant, Signal)>,
     pub(super) meter: Meter,
@@ -41,6 +44,7 @@ impl Step {
             program: Some(spawn(plan, Kinship::Child)?),
             began,
             suspended_since: None,
+            suspend_at: None,
             suspended_for: Duration::ZERO,
             time_limit,
             ending: None,
@@ -67,7 +71,7 @@ impl Step {
 
     /// When `keep_time` next has something to do.
     pub(super) fn deadline(&self) -> Instant {
-        [self.limit_at(), self.warn_at(), self.ending.map(|(at, _)| at)]
+        [self.limit_at(), self.warn_at(), self.suspend_at, self.ending.map(|(at, _)| at)]
             .into_iter()
             .flatten()
             .fold(self.meter.next_sample, Instant::min)
@@ -87,12 +91,14 @@ impl Step {
         }
         let reading =
             if is_sample_due { self.meter.sample(now - self.began, &mut self.run) } else { Default::default() };
-        if (reading.is_near_limit || self.warn_at().is_some_and(|at| at <= now))
-            && let Some((warning, program)) = self.meter.warning.take().zip(self.program.as_ref())
+        let is_near_limit = reading.is_near_limit && !self.meter.wishes.warns_of_time_only;
+        if (is_near_limit || self.warn_at().is_some_and(|at| at <= now))
+            && let Some(warning) = self.meter.warning.take()
         {
-            // Only the program: its children would not expect it, and most signals would end them.
-            let signal = Signal::from_named_raw(warning.signal.into());
-            signal.into_iter().for_each(|signal| _ = kill_process(program.pid, signal));
+            self.signal(Signalling { signal: warning.signal, reach: self.meter.wishes.warned });
+        }
+        if self.suspend_at.take_if(|at| *at <= now).is_some() && self.ending.is_none() {
+            self.suspend();
         }
         match self.meter.confinement.is_out_of_memory().then_some(Reason::MemoryLimit).or(reading.breach) {
             // Given time, it would only take more.
@@ -110,10 +116,17 @@ impl Step {
         if steering.cancelled {
             self.end_for(Reason::Cancelled);
         } else if !steering.suspended {
+            self.suspend_at = None;
             self.resume();
-        } else if self.suspended_since.is_none() && self.ending.is_none() {
-            self.suspend();
+        } else if self.suspended_since.or(self.suspend_at).is_none() && self.ending.is_none() {
+            let Some(signal) = self.meter.wishes.before_stop else { return self.suspend() };
+            self.signal(Signalling { signal, reach: Reach::All });
+            self.suspend_at = Some(Instant::now() + GRACE);
         }
+    }
+
+    pub(super) fn signal(&self, signalling: Signalling) {
+        signals::send(self.program.as_ref().map(|program| program.pid), signalling);
     }
 
     fn suspend(&mut self) {
@@ -155,14 +168,14 @@ impl Step {
     pub(super) fn end_for(&mut self, reason: Reason) {
         if self.ending.is_none() {
             self.reason = Some(reason);
-            self.signal_to_end(Signal::TERM);
+            self.signal_to_end(self.meter.wishes.end.unwrap_or(Signal::TERM));
         }
     }
 
     fn signal_to_end(&mut self, signal: Signal) {
         tree::descendants().iter().for_each(|stat| stat.process.signal(signal));
         self.resume();
-        let pause = if signal == Signal::TERM { GRACE } else { KILL_EVERY };
+        let pause = if signal == Signal::KILL { KILL_EVERY } else { GRACE };
         self.ending = Some((Instant::now() + pause, Signal::KILL));
     }
 

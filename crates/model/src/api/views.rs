@@ -90,6 +90,17 @@ pub struct JobDetail<'a> {
     pub cpu_seconds: Option<f64>,
     pub peak_memory_bytes: Option<i64>,
     pub timeline: Vec<Event>,
+    #[serde(default)]
+    pub not_classes: BTreeSet<String>,
+    #[serde(default)]
+    pub tags: crate::Tags,
+    #[serde(default)]
+    pub input: Option<Bytes>,
+    #[serde(default)]
+    pub requeue_on: crate::RequeueOn,
+    /// Of its latest attempt.
+    #[serde(default)]
+    pub steps: Vec<super::StepRow>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -118,6 +129,8 @@ pub enum EventKind {
     Suspended,
     Resumed,
     CancelRequested,
+    Requeued,
+    Signalled,
     Retried,
     Moved,
     Routed,

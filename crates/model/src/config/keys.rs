@@ -70,6 +70,7 @@ const SITE: &[Key] = keys! {
     "host.gpus" => "GPUs by index: 0,1 or 0:a100,1:t4 or none",
     "host.resource.NAME" => "how many there are of something countable",
     "host.classes" => "the classes that this host belongs to",
+    "alias.NAME" => "what another site's resource or class means: cpus, memory, gpus, time, resource.NAME, class.NAME or none",
     "host.scratch" => "where scratch folders are made; /var/tmp by default",
     "host.listen" => "ADDRESS:PORT on which it listens for other hosts, once it is in a cluster",
     "cluster.resource.NAME" => "how many there are of something that jobs on all hosts share, such as licences",

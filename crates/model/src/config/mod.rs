@@ -1,6 +1,7 @@
 //! A site's configuration. It is stored, edited and shown as a [`Document`] of text, from which
 //! [`Config::read`] makes the typed form that everything else uses.
 
+mod aliases;
 mod document;
 mod keys;
 mod mapping;
@@ -28,6 +29,8 @@ pub struct Config {
     /// Aliases too.
     by_name: BTreeMap<String, QueueId>,
     pub queue_names: QueueNames,
+    /// Of resources and classes, by their keys.
+    aliases: BTreeMap<String, aliases::Alias>,
     pub caps: Vec<Cap>,
     pub has_access_lists: bool,
     pub managers: People,

@@ -6,7 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Forwarding, Intake, Network, Spread};
-use crate::{Account, Amounts, Bytes, Demand, Extras, Limits, Measure, People, QueueId, Refusal, Settings, UserId};
+use crate::{
+    Account, Amounts, Bytes, Demand, Extras, Limits, Measure, People, QueueId, Refusal, Settings, Spec, UserId,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Queue {
@@ -162,8 +164,17 @@ impl Queue {
         own.chain(asked.clone()).collect()
     }
 
-    /// A job that books no memory is still held to the maximum.
-    pub fn memory_limit(&self, demand: &Demand) -> Option<u64> {
-        Some(demand.extras().memory_bytes).filter(|bytes| *bytes > 0).or(self.max.get(&Measure::Memory).copied())
+    /// A job that books no memory is still held to the maximum. Where the queue has a default, every job
+    /// is held to what it books.
+    pub fn memory_limit(&self, demand: &Demand, spec: &Spec) -> Option<u64> {
+        let (booked, most) = (demand.extras().memory_bytes, self.max.get(&Measure::Memory).copied());
+        match spec.particulars().memory_limit {
+            None if booked > 0 => Some(booked),
+            None => most,
+            Some(own) => {
+                let held_to = self.default.contains_key(&Measure::Memory).then_some(booked);
+                [Some(own), held_to, most].into_iter().flatten().filter(|bytes| *bytes > 0).min()
+            }
+        }
     }
 }

@@ -267,6 +267,7 @@ impl Config {
             "mail.smtp" => self.mail.smtp = Some(text.into()),
             "mail.user" => self.mail.user = Some(text.into()),
             "mail.password-file" => self.mail.password_file = Some(path(text)?),
+            _ if key.starts_with(super::aliases::PREFIX) => _ = self.aliases.insert(key.into(), text.parse()?),
             _ => {
                 let (resources, name) = match key.split_once(".resource.") {
                     Some(("host", name)) => (&mut self.host.resources, name),

@@ -8,7 +8,7 @@ use qyard_model::units::parse_duration;
 const SPELLINGS: &str =
     "a time looks like 18:00, 6pm, \"tomorrow 3am\", \"fri 9:30\", \"2030-01-31 08:00\", +2h or now";
 
-pub(crate) fn parse(text: &str) -> Result<qyard_model::Time, String> {
+pub fn parse(text: &str) -> Result<qyard_model::Time, String> {
     parse_from(text, &ZonedDateTime::now()).map(Into::into)
 }
 

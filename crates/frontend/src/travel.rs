@@ -10,7 +10,7 @@ use qyard_model::{Landmark, OutputPattern};
 use crate::Usage;
 
 /// Makes staged paths relative to the job's folder, and notes by what another host can tell that it shares the files.
-pub(crate) fn prepare_for_travel(home: &Home, job: &mut JobOptions) -> Result<()> {
+pub fn prepare_for_travel(home: &Home, job: &mut JobOptions) -> Result<()> {
     let folder = job.folder.as_ref().map(|folder| folder.as_path());
     for OutputPattern(path) in job.stage_in.iter_mut().chain(&mut job.stage_out) {
         let within = folder.and_then(|folder| path.as_path().strip_prefix(folder).ok()).unwrap_or(path.as_path());

@@ -1,12 +1,13 @@
 //! A command's way to the daemon: starting one if need be, and outlasting its restarts.
 
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use qyard_client::{Client, Error};
 use qyard_host::{Home, background};
-use qyard_model::api::TaskQuery;
+use qyard_model::api::{Action, Control, ControlResult, Selection, TaskQuery};
 use qyard_model::{HostName, JobRef, RefusalKind, Target};
 
 /// A command that has been waiting leaves whoever stopped the daemon this long to start the next.
@@ -21,9 +22,9 @@ const HOST_RESTART: Duration = Duration::from_secs(5);
 const HOST_RETRY_EVERY: Duration = Duration::from_millis(200);
 
 /// From `--host`, which holds for all of the command.
-pub(crate) static HOST: OnceLock<HostName> = OnceLock::new();
+pub static HOST: OnceLock<HostName> = OnceLock::new();
 
-pub(crate) struct Session {
+pub struct Session {
     home: Home,
     host: Option<HostName>,
     /// How long it waits for another host to come back.
@@ -33,7 +34,7 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         Ok(Self {
             home: Home::find()?,
             host: HOST.get().copied(),
@@ -44,17 +45,17 @@ impl Session {
     }
 
     /// For a command that lasts as long as a job, and so outlasts a restart of another host too.
-    pub(crate) fn patient() -> Result<Self> {
+    pub fn patient() -> Result<Self> {
         Ok(Self { patience: SHARED_RESTART, ..Self::new()? })
     }
 
     /// For the host itself, whatever `--host` says.
-    pub(crate) fn at(self, host: HostName) -> Self {
+    pub fn at(self, host: HostName) -> Self {
         Self { host: Some(host), ..self }
     }
 
     /// Takes the host off `queue@host`, and goes there.
-    pub(crate) fn follow(&mut self, queue: &mut Option<String>) -> Result<()> {
+    pub fn follow(&mut self, queue: &mut Option<String>) -> Result<()> {
         if let Some((name, host)) = queue.as_ref().and_then(|queue| queue.split_once('@')) {
             let host = host.parse()?;
             anyhow::ensure!(
@@ -66,15 +67,12 @@ impl Session {
         Ok(())
     }
 
-    pub(crate) fn home(&self) -> &Home {
+    pub fn home(&self) -> &Home {
         &self.home
     }
 
     /// For a request that must not be made twice.
-    pub(crate) fn once<T, E: Into<anyhow::Error>>(
-        &mut self,
-        request: impl FnOnce(&mut Client) -> Result<T, E>,
-    ) -> Result<T> {
+    pub fn once<T, E: Into<anyhow::Error>>(&mut self, request: impl FnOnce(&mut Client) -> Result<T, E>) -> Result<T> {
         let client = match self.client.take() {
             Some(client) => client,
             None => Client::new(background::connect_or_start(&self.home)?),
@@ -86,7 +84,7 @@ impl Session {
     }
 
     /// Makes the request again whenever the connection is lost.
-    pub(crate) fn ask<T, E: Into<anyhow::Error>>(
+    pub fn ask<T, E: Into<anyhow::Error>>(
         &mut self,
         mut request: impl FnMut(&mut Client) -> Result<T, E>,
     ) -> Result<T> {
@@ -105,7 +103,7 @@ impl Session {
                         );
                     }
                     if waited > HOST_RESTART && !std::mem::replace(&mut has_told, true) {
-                        crate::terminal::say(format_args!("{error}; waiting for it to come back"));
+                        crate::say(format_args!("{error}; waiting for it to come back"));
                     }
                     std::thread::sleep(HOST_RETRY_EVERY);
                 }
@@ -127,11 +125,25 @@ impl Session {
         }
     }
 
+    pub fn control(&mut self, control: &Control) -> Result<ControlResult> {
+        match control.action {
+            // Made twice, these could run a quick job twice, or signal it twice.
+            Action::Retry(_) | Action::Requeue { .. } | Action::Signal(_) => {
+                // A job that requeues itself is ended at once, and this command with it, perhaps before it has its answer.
+                if matches!(control.action, Action::Requeue { .. }) && std::env::var_os("QYARD_JOB_ID").is_some() {
+                    signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::new(AtomicBool::new(false)))?;
+                }
+                self.once(|client| client.control(control))
+            }
+            _ => self.ask(|client| client.control(control)),
+        }
+    }
+
     fn await_successor(&mut self, at_most: Duration) -> Result<()> {
         let (began, mut has_told) = (Instant::now(), false);
         while self.client.is_none() && began.elapsed() < at_most {
             if began.elapsed() > RESTART_GRACE * 2 && !std::mem::replace(&mut has_told, true) {
-                crate::terminal::say("the shared daemon has stopped; waiting for it to come back");
+                crate::say("the shared daemon has stopped; waiting for it to come back");
             }
             std::thread::sleep(Duration::from_millis(if has_told { 250 } else { 10 }));
             self.client = background::connect(&self.home)?.map(Client::new);
@@ -140,7 +152,7 @@ impl Session {
     }
 
     /// Turns `last` into a number, for a command that asks more than once.
-    pub(crate) fn pin(&mut self, target: Target) -> Result<Target> {
+    pub fn pin(&mut self, target: Target) -> Result<Target> {
         if target.jobs != JobRef::Last {
             return Ok(target);
         }
@@ -151,4 +163,12 @@ impl Session {
 
 fn is_unreachable(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Refused(refusal)) if refusal.kind == RefusalKind::Unreachable)
+}
+
+/// One for each home that the ids name.
+pub fn by_home(mut selection: Selection) -> Vec<Selection> {
+    let mut ids = std::mem::take(&mut selection.ids);
+    ids.sort_by_key(|id| id.host);
+    let parts = ids.chunk_by(|a, b| a.host == b.host).map(|ids| Selection { ids: ids.into(), ..selection.clone() });
+    if ids.is_empty() { vec![selection] } else { parts.collect() }
 }

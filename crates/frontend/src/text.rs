@@ -9,14 +9,14 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use bstr::ByteSlice;
 use encoding_rs::{Encoding, UTF_8};
-use qyard_model::{limits, printable};
+use qyard_model::{Bytes, limits, printable};
 
-pub(crate) fn name_of(path: &Path) -> Cow<'_, str> {
+pub fn name_of(path: &Path) -> Cow<'_, str> {
     if path == Path::new("-") { "standard input".into() } else { printable(path.as_os_str().as_bytes()) }
 }
 
 /// `-` is standard input. Reads no more than it takes to see that the limit is passed.
-pub(crate) fn read(path: &Path, what: &str, limit: usize) -> Result<Vec<u8>> {
+pub fn read(path: &Path, what: &str, limit: usize) -> Result<Vec<u8>> {
     let mut content = Vec::new();
     let mut read = |source: &mut dyn Read| source.take(limit as u64 + 1).read_to_end(&mut content);
     let result = if path == Path::new("-") {
@@ -30,7 +30,7 @@ pub(crate) fn read(path: &Path, what: &str, limit: usize) -> Result<Vec<u8>> {
 }
 
 /// Without a byte order mark, and with Unix line ends. Borrowed if it was clean already.
-pub(crate) fn clean(content: &[u8]) -> Cow<'_, [u8]> {
+pub fn clean(content: &[u8]) -> Cow<'_, [u8]> {
     let text: Cow<[u8]> = match Encoding::for_bom(content) {
         None => content.into(),
         Some((encoding, mark)) if encoding == UTF_8 => content[mark..].to_vec().into(),
@@ -45,6 +45,12 @@ pub(crate) fn clean(content: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
-pub(crate) fn is_text(start: &[u8]) -> bool {
+pub fn is_text(start: &[u8]) -> bool {
     !start.contains(&0) || Encoding::for_bom(start).is_some()
+}
+
+/// What follows `#!`, as the kernel reads it: a path, and one argument or none.
+pub fn split_interpreter(line: &[u8]) -> (Bytes, Bytes) {
+    let (program, argument) = line.split_at(line.find_byteset(" \t").unwrap_or(line.len()));
+    (program.into(), argument.trim_ascii().into())
 }
