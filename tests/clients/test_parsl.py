@@ -13,15 +13,14 @@ PROVIDERS = {
 }
 
 
-@parsl.python_app
-def job_and_square(number):
-    import os
-
-    return os.environ["QYARD_JOB_ID"], number**2
-
-
 @pytest.mark.parametrize("dialect", PROVIDERS)
 def test_apps_run_in_a_block_that_is_cancelled_afterwards(yard, dialect):
+    @parsl.python_app
+    def job_and_square(number):
+        import os
+
+        return os.environ["QYARD_JOB_ID"], number**2
+
     executor = HighThroughputExecutor(address="127.0.0.1", max_workers_per_node=1, provider=PROVIDERS[dialect]())
     with parsl.load(parsl.Config(executors=[executor])):
         assert [future.result() for future in map(job_and_square, [2, 3])] == [("1", 4), ("1", 9)]

@@ -7,7 +7,7 @@ from pysqa import QueueAdapter
 @pytest.mark.parametrize("kind", ["SLURM", "SGE"])
 def test_jobs_run_fail_and_are_deleted(yard, kind):
     adapter = QueueAdapter(queue_type=kind)
-    options = {"partition": "batch"} if kind == "SLURM" else {"partition": "smp"}
+    options = {"partition": "batch" if kind == "SLURM" else "smp"}
 
     def submit(command, **more):
         folder = str(Path.cwd())
@@ -21,6 +21,8 @@ def test_jobs_run_fail_and_are_deleted(yard, kind):
     yard.until(lambda: yard.states() == ["running", "succeeded", "failed"])
     assert Path("answer").read_text() == "42\n"
     assert adapter.get_status_of_jobs([endless, first]) == ["running", "finished"]
+    # pysqa cannot read a list of Grid Engine's that is empty.
+    other = submit("sleep 600")
     adapter.delete_job(endless)
     yard.until(lambda: adapter.get_status_of_job(endless) is None)
-    assert yard.states()[0] == "cancelled"
+    assert yard.states()[0] == "cancelled" and adapter.get_status_of_job(other) == "running"
