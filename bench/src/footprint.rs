@@ -59,7 +59,7 @@ pub(crate) fn million(bench: &Bench) -> Result<()> {
 }
 
 /// qyard is filled through its API, only because that is quicker than its command.
-fn fill(system: &System, jobs: usize) -> Result<()> {
+pub(crate) fn fill(system: &System, jobs: usize) -> Result<()> {
     if system.kind != Kind::Qyard {
         return system
             .shell

@@ -1,6 +1,7 @@
 //! Times qyard beside whichever peers are installed, and prints ratios. Start it with `bench/run`.
 
 mod cluster;
+mod dialects;
 mod footprint;
 mod link;
 mod report;
@@ -30,7 +31,7 @@ struct Bench {
 
 type Case = fn(&Bench) -> Result<()>;
 
-const CASES: [(&str, Case); 13] = [
+const CASES: [(&str, Case); 16] = [
     ("array", speed::array),
     ("loop", speed::submit_loop),
     ("latency", speed::latency),
@@ -40,6 +41,9 @@ const CASES: [(&str, Case); 13] = [
     ("idle", footprint::idle),
     ("shared", sharing::array),
     ("blocked", sharing::blocked),
+    ("sbatch", dialects::submission),
+    ("squeue", dialects::listing),
+    ("sacct", dialects::history),
     ("cluster", cluster::array),
     ("delay", cluster::delay),
     ("routing", routing::methods),

@@ -34,7 +34,7 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let detail = session.ask(|client| client.job(Target { indices: None, ..args.id }))?;
     let job = detail.job()?;
     anyhow::ensure!(!job.private, "job {} is another user's, so its output is not for you to read", job.row.id);
-    let id = Target { indices: args.id.indices, ..job.row.id };
+    let id = Target { indices: args.id.indices.or(job.row.id.indices), ..job.row.id };
     let stream = if args.stderr { Stream::Stderr } else { Stream::Stdout };
     let is_several = job.row.tasks.is_some() && id.indices.is_none_or(|(low, high)| low < high);
     let named_file = if args.stderr { &job.error } else { &job.output };

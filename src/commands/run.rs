@@ -1,6 +1,7 @@
 //! A job in the foreground, as whose exit we exit.
 
 use std::io::{self, IsTerminal};
+use std::time::Duration;
 
 use anyhow::Result;
 use qyard_frontend::foreground::{self, Manner};
@@ -9,6 +10,9 @@ use qyard_model::{State, Target};
 
 use crate::ExitStatus;
 use crate::submission::Request;
+
+/// A job that has not started by then is said to be waiting.
+const QUIET_FOR: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -27,10 +31,14 @@ pub(crate) fn main(mut args: Args) -> Result<ExitStatus> {
     }
     let manner = Manner { has_terminal: args.pty, is_input_spent: args.request.reads_standard_input() };
     let mut submission = args.request.into_submission(&mut session)?;
+    anyhow::ensure!(!submission.job.dry_run, "the script asks only to be checked, which `qyard submit` does");
     let attend = |_: &mut Session, job| {
         let tell = move |state| say(format_args!("job {job} is {state}; Ctrl-C cancels it"));
         if io::stderr().is_terminal() || manner.has_terminal {
-            std::thread::spawn(move || foreground::await_start(&mut Session::patient()?, job, tell));
+            std::thread::spawn(move || {
+                std::thread::sleep(QUIET_FOR);
+                foreground::waiting_state(&mut Session::patient()?, job).map(|state| state.map(tell))
+            });
         }
         Ok(())
     };

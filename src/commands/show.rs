@@ -100,6 +100,8 @@ fn describe(job: &JobDetail) -> String {
     let model = job.gpu_model.as_ref().map(|model| format!(" ({model})")).unwrap_or_default();
     field("cpus", Some(&format_args!("{}{}", row.cpus, if job.pin { ", pinned" } else { "" })));
     optional!("memory", job.memory_bytes.map(format_size));
+    let booked = Some(job.booked_memory_bytes).filter(|bytes| *bytes > 0 && Some(*bytes) != job.memory_bytes);
+    optional!("books", booked.map(format_size));
     optional!("gpus", (job.gpus > 0.0).then(|| format!("{}{model}", job.gpus)));
     optional!(
         "on gpus",

@@ -20,9 +20,9 @@ pub(crate) struct Args {
     /// CPUs of the job to take for each; the step waits until other steps leave enough
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     cpus: u32,
-    /// GPUs of the job to give each, for itself alone
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    gpus: u32,
+    /// GPUs of the job to give each, for itself alone; by default they all see all
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
     /// Start at once, and keep no other step waiting
     #[arg(long)]
     overlap: bool,
@@ -60,7 +60,7 @@ pub(crate) fn main(args: Args) -> Result<ExitStatus> {
         name: args.name.map(Into::into),
         tasks: args.tasks,
         cpus_per_task: args.cpus,
-        gpus: args.gpus.saturating_mul(args.tasks),
+        gpus: args.gpus.map(|each| each.saturating_mul(args.tasks)),
         splits_gpus: true,
         overlaps: args.overlap,
         labels: args.label,

@@ -32,9 +32,9 @@ impl Args {
 pub(crate) fn main(args: Args) -> Result<ExitStatus> {
     let mut session = Session::new()?;
     let mut submission = args.request.into_submission(&mut session)?;
-    submission.job.dry_run = args.dry_run;
+    submission.job.dry_run |= args.dry_run;
     let id = send(&mut session, &mut submission.job, submission.is_foreign)?;
-    match (args.dry_run, args.json) {
+    match (submission.job.dry_run, args.json) {
         (_, true) => terminal::print_json(&Submitted { id })?,
         (true, false) => terminal::say("the job would be taken"),
         (false, false) => writeln!(io::stdout(), "{id}")?,

@@ -57,8 +57,10 @@ impl Request {
             Some(line) => Program::shell_line(line, self.command)?,
             None => Program::find(self.command, &self.options)?,
         };
-        let (own, foreign) = (std::mem::take(&mut program.directives.own), program.directives.foreign.take());
-        let own = own.into_iter().chain([self.options]).map(Options::into_api).collect::<Result<Vec<_>>>()?;
+        let (mut own, foreign) = (std::mem::take(&mut program.directives.own), program.directives.foreign.take());
+        own.push(self.options);
+        Options::settle_mail(&mut own);
+        let own = own.into_iter().map(Options::into_api).collect::<Result<Vec<_>>>()?;
         let is_array = own.iter().any(|(wishes, each_line)| wishes.array.is_some() || each_line.is_some());
         let base = foreign.as_ref().map(|foreign| foreign.wishes(session, is_array)).transpose()?;
         let mut submission = base.unwrap_or_default();

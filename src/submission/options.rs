@@ -175,6 +175,12 @@ fn time_limit(text: &str) -> Result<Duration, Refusal> {
 }
 
 impl Options {
+    /// `--mail` gives way to a `--mail-on`, wherever that stands.
+    pub(super) fn settle_mail(all: &mut [Self]) {
+        let has_events = all.iter().any(|options| options.changeable.mail_on.is_some());
+        all.iter_mut().for_each(|options| options.changeable.mail &= !has_events);
+    }
+
     /// With the file for `--each-line`.
     pub(super) fn into_api(self) -> Result<(Submission, Option<PathBuf>)> {
         let (array, at_once) = self.array.map(|array| (array.indices, array.at_once)).unzip();
@@ -240,15 +246,15 @@ impl Changeable {
             .map(Bytes::from);
         environment.extend(folder.as_ref().map(|folder| surroundings::entry("PWD", &**folder)));
         let has_dependencies = self.waits_for_ids();
-        let filled = self.fill.into_iter().map(|entry| (FILL_PREFIX, entry));
-        for (prefix, entry) in self.env.into_iter().map(|entry| ("", entry)).chain(filled) {
+        let filled = self.fill.into_iter().map(|entry| ("--fill", FILL_PREFIX, entry));
+        for (option, prefix, entry) in self.env.into_iter().map(|entry| ("--env", "", entry)).chain(filled) {
             let entry = Bytes::from(entry);
             let name = entry.split(|byte| *byte == b'=').next().unwrap_or_default();
             if name.is_empty() || name.len() == entry.len() {
-                bail!(Usage(format!("--env takes NAME=VALUE, not '{entry}'")));
+                bail!(Usage(format!("{option} takes NAME=VALUE, not '{entry}'")));
             }
             if qyard_model::JOB_VARIABLES.iter().any(|own| own.as_bytes() == name) {
-                bail!(Usage(format!("--env cannot set {}: qyard sets it for each job", Bytes::from(name))));
+                bail!(Usage(format!("{option} cannot set {}: qyard sets it for each job", Bytes::from(name))));
             }
             environment.push(Bytes([prefix.as_bytes(), &entry].concat()));
         }

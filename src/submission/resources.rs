@@ -97,7 +97,7 @@ impl Resources {
             classes: self.class.into_iter().collect(),
             limits: self.limit.into_iter().collect(),
             warning: self.warn,
-            warns_of_time_only: self.warn.map(|_| false),
+
             warned: self.warn_to,
             end_signal: self.end_signal,
             stop_signal: self.suspend_signal,

@@ -36,8 +36,8 @@ fn bad_directives_name_their_line() {
     yard.says("qyard submit job.sh", 1, "job.sh, line 3: unexpected argument '--cpu'");
     yard.write("job.sh", "true\n#QYARD --cpus 2\n");
     yard.says("qyard submit job.sh", 0, "line 2: this directive is ignored");
-    yard.write("job.sh", "#SBATCH -c 2\ntrue");
-    yard.says("qyard submit job.sh", 0, "line 1: another system's");
+    yard.write("job.sh", "#SBATCH \u{2013}c 2\ntrue");
+    yard.says("qyard submit job.sh", 1, "job.sh, line 1: Invalid directive found");
     yard.write("job.sh", "#QYARD -o $USER.log\ntrue");
     yard.says("qyard submit job.sh", 1, "line 1: variables are not filled in");
     yard.write("job.sh", "#QYARD -o ~/log --chdir /\necho home");

@@ -1,7 +1,10 @@
 use crate::yard::Yard;
 
-const MIGRATIONS: [&str; 2] =
-    [include_str!("../../crates/store/src/migrations/1.sql"), include_str!("../../crates/store/src/migrations/2.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("../../crates/store/src/migrations/1.sql"),
+    include_str!("../../crates/store/src/migrations/2.sql"),
+    include_str!("../../crates/store/src/migrations/3.sql"),
+];
 
 fn with_store(format: usize, rows: &str) -> Yard {
     let (yard, owner) = (Yard::new(), rustix::process::geteuid().as_raw());
@@ -11,6 +14,15 @@ fn with_store(format: usize, rows: &str) -> Yard {
         MIGRATIONS[..format].concat()
     ));
     yard
+}
+
+#[test]
+fn a_store_of_format_3_opens_whole() {
+    let yard = with_store(3, include_str!("format_3.sql"));
+    assert_eq!(["1", "2", "3"].map(|id| yard.standing(id)), ["failed", "held", "waiting dependency"]);
+    assert_eq!(yard.show("2")["warning"]["signal"], 10);
+    yard.ok("qyard modify 2 --tag era=old --requeue-on 99; qyard release 2; qyard wait 2 3");
+    assert_eq!(yard.ok("qyard logs 2; qyard logs 3; qyard submit true"), "3\n4\nfrom a script\n4");
 }
 
 #[test]

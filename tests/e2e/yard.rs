@@ -62,6 +62,22 @@ impl Yard {
         yard
     }
 
+    /// With the commands of both dialects.
+    pub(crate) fn linked(self) -> Self {
+        self.link();
+        self
+    }
+
+    pub(crate) fn link(&self) {
+        self.ok("qyard links bin --dialect slurm; qyard links bin --dialect grid-engine");
+    }
+
+    /// Waits until a job has written this to the file.
+    #[track_caller]
+    pub(crate) fn sees(&self, name: &str, text: &str) {
+        until(&format!("{name} has {text:?}"), || self.read(name).contains(text));
+    }
+
     pub(crate) fn serve(&self, line: &str) {
         self.launch(line);
         until("the daemon answers", || self.run("qyard daemon status").status.success());

@@ -13,6 +13,8 @@ use crate::{grid_engine, pbs, slurm};
 pub(crate) struct System {
     pub(crate) name: &'static str,
     pub(crate) directives: Directives<'static>,
+    /// The keys of the options that say how to submit, and not what.
+    pub(crate) only_for_its_command: &'static [&'static str],
     /// What the options ask for, and no defaults of that system's. The flag says that the job is an array anyway.
     pub(crate) wishes: fn(&Given, &mut Session, bool) -> Result<Submission>,
     /// From the submitter's, for the job as it is in the end.
@@ -45,6 +47,13 @@ impl Foreign {
             say(format_args!("{name}, line {line}: this directive is ignored, as it comes after the first command"));
         }
         let given = system.directives.read(script).map_err(|error| anyhow::anyhow!("{name}, {error:#}"))?;
+        if let Some((key, _)) =
+            given.items().find(|(key, value)| system.only_for_its_command.contains(key) && !value.starts_with(b"n"))
+        {
+            anyhow::bail!(
+                "{name}: the directive {key} works only with that system's own command; see `qyard links --help`"
+            );
+        }
         Ok(Some(Self { system, given, script_name: name.into() }))
     }
 

@@ -33,6 +33,11 @@ pub(crate) const fn refused(spelling: &'static str, why: &'static str) -> Opt {
     Opt { spelling, effect: Effect::Refused(why) }
 }
 
+/// `[HOW]` is, and `[MODEL:]N` is not.
+fn is_optional(value: &str) -> bool {
+    value.starts_with('[') && value.find(']') == Some(value.len() - 1)
+}
+
 impl Opt {
     fn names(&self) -> impl Iterator<Item = &'static str> + use<> {
         self.spelling.split(' ').take_while(|word| word.starts_with('-'))
@@ -85,6 +90,7 @@ pub(crate) enum Syntax {
 #[derive(Clone, Copy)]
 pub(crate) struct Table(pub(crate) Syntax, pub(crate) &'static [&'static [Opt]]);
 
+#[derive(Clone)]
 struct Item {
     key: &'static str,
     /// Empty if it has none. Two are joined by a blank.
@@ -93,7 +99,7 @@ struct Item {
 }
 
 /// Options in the order given, so that a later one can override an earlier.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Given {
     items: Vec<Item>,
     pub(crate) operands: Vec<Bytes>,
@@ -159,7 +165,7 @@ impl Table {
             let value = match option.values().next() {
                 None if letter.is_none() && parser.optional_value().is_some() => Err(Misuse::Value(name))?,
                 None => None,
-                Some(value) if value.starts_with('[') => parser.optional_value(),
+                Some(value) if is_optional(value) => parser.optional_value(),
                 Some(_) => {
                     Some(parser.value().map_err(|_| letter.map_or(Misuse::NoValue(name), Misuse::NoValueForLetter))?)
                 }
@@ -184,11 +190,15 @@ impl Table {
                 option.check(name)?;
                 let mut values = Vec::new();
                 for value in option.values() {
-                    let is_optional = value.starts_with('[');
+                    let is_optional = is_optional(value);
                     let word = words.next_if(|word| !(is_optional && word.starts_with(b"-")));
                     values.extend(
                         if is_optional { word } else { Some(word.ok_or(Misuse::NoValue(name))?) }.map(|word| &word[..]),
                     );
+                }
+                // The one option that may have a word before its value.
+                if name == "-binding" && values.iter().all(|word| [&b"env"[..], b"pe", b"set"].contains(word)) {
+                    values.extend(words.next().map(|word| &word[..]));
                 }
                 given.add(option, Bytes(values.join(&b' ')));
             }
@@ -205,7 +215,7 @@ impl Table {
             let key = key.unwrap_or_else(|| name.to_ascii_lowercase().replace('_', "-"));
             if let Some(option) = self.options().find(|option| option.key() == key) {
                 option.check(&format!("{prefix}{name}"))?;
-                let is_flag = option.values().all(|value| value.starts_with('['));
+                let is_flag = option.values().all(is_optional);
                 if !(is_flag && (value == "0" || value.eq_ignore_ascii_case("no"))) {
                     given.add(option, if is_flag { Bytes::default() } else { value.into() });
                 }
@@ -250,6 +260,32 @@ impl Given {
     pub(crate) fn then(mut self, later: Self) -> Self {
         self.items.extend(later.items);
         Self { operands: later.operands, ..self }
+    }
+
+    /// With these standing in only for the options that `typed` lacks.
+    pub(crate) fn beneath(mut self, typed: Self) -> Self {
+        self.items.retain(|item| !typed.has(item.key));
+        self.then(typed)
+    }
+
+    /// An unset shell variable must not turn a filter into none.
+    pub(crate) fn refuse_empty(&self, keys: &[&str]) -> anyhow::Result<()> {
+        let is_empty = |value: &Bytes| value.iter().all(|byte| *byte == b',' || byte.is_ascii_whitespace());
+        if let Some((key, _)) = self.items().find(|(key, value)| keys.contains(key) && is_empty(value)) {
+            anyhow::bail!("the option {key} has an empty value");
+        }
+        anyhow::ensure!(!self.operands.iter().any(is_empty), "an empty word names no job");
+        Ok(())
+    }
+
+    /// That the option, if it is given, has one of these letters or several.
+    pub(crate) fn check_letters(&self, key: &str, letters: &str) -> Result<(), crate::values::Invalid> {
+        let odd = self
+            .items()
+            .find(|(own, value)| *own == key && !value.iter().all(|byte| letters.as_bytes().contains(byte)));
+        odd.map_or(Ok(()), |(_, value)| {
+            Err(crate::values::Invalid(format!("invalid option argument \"-{key} {value}\"")))
+        })
     }
 
     /// Forgets all before the last of this option.

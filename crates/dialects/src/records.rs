@@ -78,6 +78,14 @@ pub(crate) fn fold<T>(
     }
 }
 
+/// Before records are split into their tasks.
+pub(crate) fn check_task_count<'a>(records: impl Iterator<Item = &'a Record>) -> Result<()> {
+    let counts = records
+        .flat_map(Record::strides)
+        .map(|stride| ((stride.last - stride.first) / stride.step.max(1)) as usize + 1);
+    Ok(limits::check_count("the tasks to list one by one", counts.sum(), limits::NUMBERED_TASKS as usize)?)
+}
+
 pub(crate) fn fetch(session: &mut Session, query: RecordQuery) -> Result<Vec<Record>> {
     fold(session, query, Vec::new, Vec::push)
 }
@@ -176,12 +184,6 @@ impl RecordExt for Record {
             };
             Self { tasks: Some(Box::new(set)), ..self.clone() }
         };
-        tasks
-            .strides
-            .iter()
-            .flat_map(|stride| stride.indices())
-            .take(limits::NUMBERED_TASKS as usize)
-            .map(one)
-            .collect()
+        tasks.strides.iter().flat_map(|stride| stride.indices()).map(one).collect()
     }
 }

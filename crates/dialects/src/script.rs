@@ -50,13 +50,17 @@ impl Directives<'_> {
     /// `#sbatch is neat` is only a comment.
     fn options_on<'a>(self, line: &'a [u8]) -> Option<&'a [u8]> {
         let (prefix, rest) = line.split_at_checked(self.prefix.len())?;
-        let is_exact = prefix == self.prefix && rest.first().is_some_and(u8::is_ascii_whitespace);
+        let is_exact =
+            prefix == self.prefix && rest.first().is_some_and(|byte| byte.is_ascii_whitespace() || !byte.is_ascii());
         (is_exact || (prefix.eq_ignore_ascii_case(self.prefix) && rest.trim_ascii().starts_with(b"-"))).then_some(rest)
     }
 
-    /// The number of the first line before any command that has an option.
+    /// The number of the first line before any command that has an option, or a dash or blank from a web page.
     pub(crate) fn first_line(self, script: &[u8]) -> Option<usize> {
-        let has_option = |line| self.options_on(line).is_some_and(|text| text.trim_ascii().starts_with(b"-"));
+        let has_option = |line| {
+            self.options_on(line)
+                .is_some_and(|text| text.trim_ascii().first().is_some_and(|byte| *byte == b'-' || !byte.is_ascii()))
+        };
         script.lines().take_while(|line| is_comment(line)).position(has_option).map(|at| at + 1)
     }
 
@@ -83,6 +87,9 @@ impl Directives<'_> {
     pub(crate) fn parse(self, text: &[u8]) -> Result<Given> {
         let given = self.table.parse(&words(text)?)?;
         match given.operands.first() {
+            Some(word) if word.first().is_some_and(|byte| !byte.is_ascii()) => {
+                bail!("Invalid directive found in batch script: {word} (it starts with a special dash or blank)")
+            }
             Some(word) => bail!("Invalid directive found in batch script: {word}"),
             None => Ok(given),
         }

@@ -23,7 +23,7 @@ impl Site {
         if let Some(head) = head {
             // A name means this host's queue if it has one, and no name means the head's default.
             queues.iter_mut().for_each(|queue| queue.is_default = false);
-            let mut of_head = Session::new()?.at(head).ask(|client| client.queues())?;
+            let mut of_head = Session::brief()?.at(head).ask(|client| client.queues())?;
             of_head.retain(|queue| queues.iter().all(|own| own.name != queue.name));
             queues.splice(..0, of_head.into_iter().map(|queue| QueueRow { host: Some(head.to_string()), ..queue }));
         }
@@ -39,12 +39,15 @@ impl Site {
         self.queues.iter().find(is_meant)
     }
 
-    /// By name, alias or pattern. What follows an `@` does not count.
+    /// By name, alias or pattern, of those that have a host like what follows an `@`.
     pub(crate) fn queues_like(&self, word: &str) -> Vec<&QueueRow> {
-        let pattern = wildmatch::WildMatch::new(word.split('@').next().unwrap_or_default());
+        let (name, host) = word.split_once('@').unwrap_or((word, "*"));
+        let [pattern, hosts] = [name, host].map(wildmatch::WildMatch::new);
+        let has_host = |queue: &&QueueRow| host == "*" || self.hosts_of(queue).any(|host| hosts.matches(&host.name));
         self.queues
             .iter()
             .filter(|queue| queue.aliases.iter().chain([&queue.name]).any(|name| pattern.matches(name)))
+            .filter(has_host)
             .collect()
     }
 

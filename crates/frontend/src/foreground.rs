@@ -21,8 +21,7 @@ use tempfile::TempDir;
 use crate::printer::{Layout, Printer};
 use crate::{Session, Usage};
 
-/// A job that has not started by then is said to be waiting.
-const QUIET_FOR: Duration = Duration::from_secs(1);
+const LOOK_EVERY: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(250));
 
 #[derive(Clone, Copy)]
 pub struct Manner {
@@ -46,7 +45,7 @@ pub fn run(
         && submission.options.requeue_on.unwrap_or_default() == Default::default();
     ensure!(
         !manner.has_terminal || runs_once,
-        Usage("--pty is for a job that runs once: no array and no retries".into())
+        Usage("--pty is for a job that runs once: no array, no retries and no requeueing".into())
     );
     let pty = manner.has_terminal.then(PseudoTerminal::open).transpose().context("cannot open a pseudo-terminal")?;
     submission.input = pty.as_ref().map(|pty| Input::Terminal(pty.path.clone().into()));
@@ -166,18 +165,19 @@ fn relay_output(submission: &Submission, job: Target, interruption: &AtomicI32) 
     })
 }
 
-/// Returns when the job has started or ended. `waits` is told its state once, if that takes a while.
-pub fn await_start(session: &mut Session, job: Target, waits: impl FnOnce(State)) -> Result<()> {
-    let (began, mut waits) = (Instant::now(), Some(waits));
-    loop {
-        let detail = session.ask(|client| client.job(job))?;
-        let row = detail.job()?.row;
-        if row.started_at.is_some() || row.state.is_final() {
-            return Ok(());
-        }
-        waits.take_if(|_| began.elapsed() >= QUIET_FOR).into_iter().for_each(|waits| waits(row.state));
-        thread::sleep((began.elapsed() / 4).clamp(QUIET_FOR / 1000, QUIET_FOR / 4));
+/// Its state, if it has neither started nor ended.
+pub fn waiting_state(session: &mut Session, job: Target) -> Result<Option<State>> {
+    let detail = session.ask(|client| client.job(job))?;
+    let row = detail.job()?.row;
+    Ok((row.started_at.is_none() && !row.state.is_final()).then_some(row.state))
+}
+
+pub fn await_start(session: &mut Session, job: Target) -> Result<()> {
+    let began = Instant::now();
+    while waiting_state(session, job)?.is_some() {
+        thread::sleep((began.elapsed() / 4).clamp(LOOK_EVERY.0, LOOK_EVERY.1));
     }
+    Ok(())
 }
 
 fn relay_terminal(
@@ -186,7 +186,7 @@ fn relay_terminal(
     PseudoTerminal { master, slave, .. }: PseudoTerminal,
 ) -> Result<()> {
     // Until the job starts, Ctrl-C has to stay a signal.
-    await_start(session, job, drop)?;
+    await_start(session, job)?;
     let _raw = io::stdin().is_terminal().then(RawMode::enter).transpose()?;
     let (mut keys, mut screen, window) = (master.try_clone()?, master.try_clone()?, master);
     let mut resizes = Signals::new([SIGWINCH])?;

@@ -21,6 +21,9 @@ const MOST_QUICK_LOSSES: u32 = 20;
 const HOST_RESTART: Duration = Duration::from_secs(5);
 const HOST_RETRY_EVERY: Duration = Duration::from_millis(200);
 
+/// How long a command that tools call in a loop waits for the next piece of an answer.
+const BRIEF: Duration = Duration::from_secs(15);
+
 /// From `--host`, which holds for all of the command.
 pub static HOST: OnceLock<HostName> = OnceLock::new();
 
@@ -30,6 +33,7 @@ pub struct Session {
     /// How long it waits for another host to come back.
     patience: Duration,
     has_been_answered: bool,
+    is_brief: bool,
     client: Option<Client>,
 }
 
@@ -40,6 +44,7 @@ impl Session {
             host: HOST.get().copied(),
             patience: HOST_RESTART,
             has_been_answered: false,
+            is_brief: false,
             client: None,
         })
     }
@@ -47,6 +52,11 @@ impl Session {
     /// For a command that lasts as long as a job, and so outlasts a restart of another host too.
     pub fn patient() -> Result<Self> {
         Ok(Self { patience: SHARED_RESTART, ..Self::new()? })
+    }
+
+    /// For a command that fails, rather than wait for a daemon that hangs.
+    pub fn brief() -> Result<Self> {
+        Ok(Self { is_brief: true, ..Self::new()? })
     }
 
     /// For the host itself, whatever `--host` says.
@@ -78,7 +88,16 @@ impl Session {
             None => Client::new(background::connect_or_start(&self.home)?),
         };
         let mut client = client.for_host(self.host);
-        let value = request(&mut client).map_err(Into::into)?;
+        if self.is_brief {
+            client.set_patience(BRIEF)?;
+        }
+        let value =
+            request(&mut client).map_err(Into::into).map_err(|error: anyhow::Error| match error.downcast_ref() {
+                Some(Error::Lost(cause)) if self.is_brief && cause.kind() == std::io::ErrorKind::WouldBlock => {
+                    anyhow::anyhow!("the daemon has not answered for {} seconds", BRIEF.as_secs())
+                }
+                _ => error,
+            })?;
         (self.client, self.has_been_answered) = (Some(client), true);
         Ok(value)
     }

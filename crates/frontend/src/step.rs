@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsFd;
+
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::{ChildStdin, Command, Stdio};
@@ -24,7 +24,6 @@ const REPORT_PATIENCE: Duration = Duration::from_secs(2);
 /// How many pieces of common input one task may fall behind the others.
 const INPUT_LAG: usize = 1024;
 const PIECE_BYTES: usize = 64 << 10;
-const MOST_TASKS: usize = 4096;
 
 /// The job that this process runs in.
 pub struct Enclosure {
@@ -70,8 +69,8 @@ pub struct Step {
     pub name: Option<Bytes>,
     pub tasks: u32,
     pub cpus_per_task: u32,
-    /// Shared by its tasks, unless `splits_gpus`. With none, they see all of the job's.
-    pub gpus: u32,
+    /// Shared by its tasks, unless `splits_gpus`. Without a number, they see all of the job's.
+    pub gpus: Option<u32>,
     pub splits_gpus: bool,
     /// It neither waits for other steps nor makes them wait.
     pub overlaps: bool,
@@ -81,6 +80,8 @@ pub struct Step {
     pub error: Option<Bytes>,
     pub appends: bool,
     pub folder: Option<Bytes>,
+    /// More names for the list of its GPUs.
+    pub gpu_variables: &'static [&'static str],
     /// In place of ours, but for qyard's own variables.
     pub environment: Option<Vec<Bytes>>,
     pub variables: Vec<(String, Bytes)>,
@@ -114,15 +115,15 @@ pub fn exit_status(exit: Exit) -> u8 {
 
 impl Step {
     pub fn run(&self, job: &Enclosure) -> Result<Finished> {
-        let cpus = self.tasks.saturating_mul(self.cpus_per_task);
+        let (cpus, gpus) = (self.tasks.saturating_mul(self.cpus_per_task), self.gpus.unwrap_or(0));
         ensure!(self.overlaps || cpus <= job.cpus, Unstarted::TooLarge(counted(cpus, "CPU"), job.cpus as usize));
-        ensure!(self.gpus as usize <= job.gpus.len(), Unstarted::TooLarge(counted(self.gpus, "GPU"), job.gpus.len()));
-        limits::check_count("the tasks of a step", self.tasks as usize, MOST_TASKS)?;
+        ensure!(gpus as usize <= job.gpus.len(), Unstarted::TooLarge(counted(gpus, "GPU"), job.gpus.len()));
+        limits::check_count("the tasks of a step", self.tasks as usize, limits::STEP_TASKS)?;
         let mut share = Share::new(&job.folder)?;
         // A step within a step would wait for ever for what that one has.
         let gpus = match self.overlaps || job.is_in_step {
-            true => (0..self.gpus).collect(),
-            false => share.take((cpus, job.cpus), (self.gpus, job.gpus.len() as u32))?,
+            true => (0..gpus).collect(),
+            false => share.take((cpus, job.cpus), (gpus, job.gpus.len() as u32))?,
         };
         let gpus: Vec<&str> = gpus.iter().map(|slot| job.gpus[*slot as usize].as_str()).collect();
         let (number, mut launcher) = (share.next_number()?, Launcher::new()?);
@@ -132,20 +133,24 @@ impl Step {
         let row =
             StepRow { attempt: job.attempt, number, name, tasks: self.tasks, cpus, started_at: Time::now(), end: None };
 
-        // All files are opened, and so emptied, before any task writes.
-        let sinks = (0..self.tasks).map(|rank| self.sinks(job, number, rank)).collect::<Result<Vec<_>>>()?;
+        // All files are emptied before any task writes. As for a job, a later attempt wipes nothing out.
+        for rank in (0..self.tasks).filter(|_| !self.appends && job.attempt == 1) {
+            // A device cannot be emptied, and need not be.
+            self.files(number, rank)?.iter().flatten().for_each(|file| _ = file.set_len(0));
+        }
         let (mut inputs, mut copiers) = (Vec::new(), Vec::new());
-        for (rank, [output, error]) in (0..).zip(sinks) {
-            let mut command = self.command(number, rank, &gpus)?;
-            match self.labels {
-                true => command.stdout(Stdio::piped()).stderr(Stdio::piped()),
-                false => command.stdout(output.try_clone()?).stderr(error.try_clone()?),
-            };
+        for rank in 0..self.tasks {
+            let (mut command, mut files) = (self.command(number, rank, &gpus)?, self.files(number, rank)?);
+            let [output, error] = files.each_mut().map(|file| {
+                if self.labels { Stdio::piped() } else { file.take().map_or_else(Stdio::inherit, Stdio::from) }
+            });
+            command.stdout(output).stderr(error);
+            let [output, error] = files;
             let child = launcher.spawn(&mut command).map_err(|error| Unstarted::Program(program.clone(), error))?;
             let label = format!("{rank:0$}: ", (self.tasks - 1).to_string().len());
             inputs.extend(child.stdin);
-            copiers.extend(child.stdout.map(|from| copy_labelled(label.clone(), from, output)));
-            copiers.extend(child.stderr.map(|from| copy_labelled(label, from, error)));
+            copiers.extend(child.stdout.map(|from| copy_labelled(label.clone(), from, output, io::stdout())));
+            copiers.extend(child.stderr.map(|from| copy_labelled(label, from, error, io::stderr())));
         }
         share_input(inputs);
         let finish = thread::scope(|scope| {
@@ -166,20 +171,17 @@ impl Step {
         Ok(Finished { number, exits: finish.exits, outcome })
     }
 
-    fn sinks(&self, job: &Enclosure, number: u32, rank: u32) -> Result<[File; 2]> {
+    /// For output and errors, where they are named.
+    fn files(&self, number: u32, rank: u32) -> Result<[Option<File>; 2]> {
         let open = |pattern: &Bytes| {
             let path = self.path(pattern, number, rank);
-            let file = File::options().create(true).append(true).open(path.as_path());
-            let file = file.with_context(|| format!("cannot write {path}"))?;
-            // As for a job, a later attempt wipes nothing out. A device cannot be emptied, and need not be.
-            if !self.appends && job.attempt == 1 {
-                let _ = file.set_len(0);
-            }
-            Ok(file)
+            File::options()
+                .create(true)
+                .append(true)
+                .open(path.as_path())
+                .with_context(|| format!("cannot write {path}"))
         };
-        let own = |stream: &dyn AsFd| anyhow::Ok(File::from(stream.as_fd().try_clone_to_owned()?));
-        let output = self.output.as_ref().map_or_else(|| own(&io::stdout()), open)?;
-        Ok([output, self.error.as_ref().map_or_else(|| own(&io::stderr()), open)?])
+        Ok([self.output.as_ref().map(open).transpose()?, self.error.as_ref().map(open).transpose()?])
     }
 
     fn path(&self, pattern: &Bytes, number: u32, rank: u32) -> Bytes {
@@ -208,19 +210,23 @@ impl Step {
             .env("QYARD_FILLED", filled)
             .env("QYARD_STEP_ID", number.to_string())
             .env("QYARD_RANK", rank.to_string());
-        let each = if self.splits_gpus { gpus.len() / self.tasks as usize } else { 0 };
-        if !gpus.is_empty() {
-            command.env(
-                "CUDA_VISIBLE_DEVICES",
-                if each > 0 { &gpus[rank as usize * each..][..each] } else { gpus }.join(","),
-            );
+        if self.gpus.is_some() {
+            // With fewer GPUs than tasks, neighbours share one.
+            let [first, next] = [rank, rank + 1].map(|rank| rank as usize * gpus.len() / self.tasks as usize);
+            let own = gpus.get(first..next.max(first + 1)).filter(|_| self.splits_gpus).unwrap_or(gpus).join(",");
+            command.envs(["CUDA_VISIBLE_DEVICES"].iter().chain(self.gpu_variables).map(|name| (name, &own)));
         }
         if let Some(folder) = &self.folder {
             ensure!(folder.as_path().is_dir(), "there is no folder {folder}");
             command.current_dir(folder.as_path()).env("PWD", std::path::absolute(folder.as_path())?);
         }
         command.stdin(match &self.input {
-            Feed::All if self.tasks > 1 => Stdio::piped(),
+            Feed::All
+                if self.tasks > 1
+                    && !std::fs::read_link("/proc/self/fd/0").is_ok_and(|path| path.as_os_str() == "/dev/null") =>
+            {
+                Stdio::piped()
+            }
             Feed::All => Stdio::inherit(),
             Feed::Rank(fed) if *fed == rank => Stdio::inherit(),
             Feed::Rank(_) | Feed::Nothing => Stdio::null(),
@@ -245,12 +251,20 @@ fn report(job: Target, step: &StepRow) -> Result<()> {
 }
 
 /// Line by line, so that no two tasks' words mix. A line that never ends is passed on in pieces.
-fn copy_labelled(label: String, from: impl Read + Send + 'static, mut to: File) -> thread::JoinHandle<io::Result<()>> {
+fn copy_labelled(
+    label: String,
+    from: impl Read + Send + 'static,
+    file: Option<File>,
+    own: impl Write + Send + 'static,
+) -> thread::JoinHandle<io::Result<()>> {
     thread::spawn(move || {
+        let mut to = file.map_or(Box::new(own) as Box<dyn Write>, |file| Box::new(file));
         let (mut from, mut line) = (BufReader::new(from), label.clone().into_bytes());
         while from.by_ref().take(PIECE_BYTES as u64).read_until(b'\n', &mut line)? > 0 {
-            to.write_all(&line)?;
-            line = if line.ends_with(b"\n") { label.clone().into_bytes() } else { Vec::new() };
+            let is_whole = line.ends_with(b"\n") || line.len() < PIECE_BYTES;
+            line.extend((is_whole && !line.ends_with(b"\n")).then_some(b'\n'));
+            to.write_all(&line).and_then(|()| to.flush())?;
+            line = if is_whole { label.clone().into_bytes() } else { Vec::new() };
         }
         Ok(())
     })

@@ -45,7 +45,7 @@ pub fn complete(home: &Home, submission: &mut Submission, program: Option<&Path>
     crate::prepare_for_travel(home, job)?;
     // It starts with the time, so that the store's index of keys grows at one end.
     submission.key = Some(format!("{:x}{:016x}", Time::now().0, machine::random()?));
-    submission.umask = Some(machine::umask());
+    submission.umask.get_or_insert_with(machine::umask);
     Ok(())
 }
 

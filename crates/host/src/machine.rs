@@ -40,7 +40,6 @@ pub fn lingers() -> bool {
     crate::accounts::name_of(user()).is_some_and(|name| Path::new("/var/lib/systemd/linger").join(name).exists())
 }
 
-/// Without the domain.
 /// How busy this machine is just now.
 #[derive(Clone, Copy)]
 pub struct Vitals {
@@ -69,6 +68,7 @@ pub fn vitals() -> Option<Vitals> {
     })
 }
 
+/// Without the domain.
 pub fn host_name() -> String {
     let system = rustix::system::uname();
     system.nodename().to_string_lossy().split('.').next().unwrap_or_default().to_owned()

@@ -26,6 +26,7 @@ use crate::{Doing, machine};
 pub(crate) const LAUNCHER: &CStr = c"qyard-step";
 /// Only the step whose turn it is looks, and a lock that is let go tells nobody.
 const LOOK_EVERY: Duration = Duration::from_millis(5);
+const TICK: Duration = Duration::from_millis(200);
 /// From TERM to KILL.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -111,6 +112,13 @@ pub struct Finish {
     pub peak_memory_bytes: i64,
 }
 
+/// If a task could not be started, the others must not go on alone.
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        self.tasks.iter().filter(|(_, exit)| exit.is_none()).for_each(|(pid, _)| _ = kill_process(*pid, Signal::KILL));
+    }
+}
+
 impl Launcher {
     /// Call it before starting any thread, which would otherwise take the signals.
     pub fn new() -> io::Result<Self> {
@@ -148,8 +156,12 @@ impl Launcher {
                 tree::descendants().iter().for_each(|stat| stat.process.signal(signal));
                 due = Some((Instant::now() + if signal == Signal::TERM { GRACE } else { LOOK_EVERY }, Signal::KILL));
             }
-            let timeout = due.and_then(|(at, _)| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+            let (began, pause) =
+                (Instant::now(), due.map(|(at, _)| at.saturating_duration_since(Instant::now()).min(TICK)));
+            let timeout = pause.and_then(|pause| Timespec::try_from(pause).ok());
             let _ = poll(&mut [PollFd::from_borrowed_fd(self.signals.as_fd(), PollFlags::IN)], timeout.as_ref());
+            // So long a wait means that the job was suspended, and that time does not count.
+            due.iter_mut().for_each(|(at, _)| *at += began.elapsed().saturating_sub(TICK * 2));
             self.pass_signals_on()?;
         }
         Ok(Finish { exits: self.tasks.iter().filter_map(|(_, exit)| *exit).collect(), ..finish })

@@ -25,7 +25,7 @@ impl Bytes {
 /// Text that is safe on a terminal: control characters and invalid bytes are spelled out.
 pub fn printable(bytes: &[u8]) -> Cow<'_, str> {
     let reorders_text = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let is_unsafe = |c: char| c.is_control() || reorders_text(c);
+    let is_unsafe = |c: char| c.is_control() || reorders_text(c) || matches!(c, '\u{fffe}' | '\u{ffff}');
     if let Ok(text) = str::from_utf8(bytes)
         && !text.contains(is_unsafe)
     {

@@ -39,6 +39,9 @@ pub const MESSAGE_BYTES: usize = 64 << 20;
 pub const ARRAY_TASKS: u32 = 100_000_000;
 /// Of an array whose tasks each take a job number.
 pub const NUMBERED_TASKS: u32 = 1_000_001;
+/// In all of one job's variables.
+pub const PLACEHOLDERS: usize = 1024;
+pub const STEP_TASKS: usize = 4096;
 /// Of one attempt of a job.
 pub const STEPS: u32 = 40_000;
 pub const ARRAY_PARTS: usize = 1_000;

@@ -10,8 +10,8 @@ use crate::{Bytes, OutputPattern, Refusal, check_label, limits};
 /// An environment entry `QYARD_FILL_NAME=TEMPLATE` gives each task `NAME`, with the template filled in.
 pub const FILL_PREFIX: &str = "QYARD_FILL_";
 /// What such a template may have, beside the placeholders of a path.
-pub const FILL_PLACEHOLDERS: [&str; 10] =
-    ["queue", "cpus", "memory", "attempt", "restarts", "script", "scratch", "stdout", "stderr", "hostfile"];
+pub const FILL_PLACEHOLDERS: [&str; 11] =
+    ["queue", "cpus", "gpus", "memory", "attempt", "restarts", "script", "scratch", "stdout", "stderr", "hostfile"];
 
 pub type Tags = BTreeMap<String, Bytes>;
 
@@ -48,6 +48,7 @@ pub struct Particulars {
 pub struct HostFile {
     /// With placeholders.
     pub line: Bytes,
+    /// 0 for once for each CPU.
     pub times: u16,
 }
 
@@ -103,9 +104,13 @@ impl Particulars {
             return Err(Refusal::invalid("a limit on memory lies between 1 MiB and 1 EiB"));
         }
         self.end_signal.into_iter().chain(self.stop_signal).try_for_each(check_signal)?;
-        self.host_file
-            .iter()
-            .try_for_each(|file| check_word("a line of the host file", &file.line, limits::NAME_BYTES))?;
+        if let Some(HostFile { line, times }) = &self.host_file {
+            check_word("a line of the host file", line, limits::LABEL_BYTES)?;
+            limits::check_count("the lines of the host file", (*times).into(), limits::STEP_TASKS)?;
+            if crate::template::has_unknown(line, &["host", "cpus", "queue"]) {
+                return Err(Refusal::invalid("the placeholders of a host file are {host}, {cpus} and {queue}"));
+            }
+        }
         self.input_file.iter().try_for_each(OutputPattern::check)
     }
 }

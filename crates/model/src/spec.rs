@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
 use crate::{
-    Amounts, Bytes, Demand, Indices, JobId, JobRef, Limits, Measure, Notify, OutputPattern, Particulars, Refusal,
-    RequeueOn, Stream, Target, Time, Travel, Visit, Warning, check_address, limits, printable, template,
+    Amounts, Bytes, Demand, FILL_PREFIX, Indices, JobId, JobRef, Limits, Measure, Notify, OutputPattern, Particulars,
+    Refusal, RequeueOn, Stream, Target, Time, Travel, Visit, Warning, check_address, limits, printable, template,
 };
 
 /// Variables that describe one job, and so are never passed on to a job that it submits.
@@ -261,18 +261,26 @@ fn check_words(whole: &str, each: &str, words: &[Bytes], limit: usize) -> Result
 pub struct Environment(pub Bytes);
 
 impl Environment {
-    /// Of two entries with one name, the later stands.
+    /// Of two entries for one name, filled in or not, the later stands.
     pub fn new(entries: &[Bytes]) -> Result<Self, Refusal> {
         check_words("the environment", "an environment variable", entries, limits::ENVIRONMENT_BYTES)?;
         let mut named = Vec::with_capacity(entries.len());
         for entry in entries.iter().rev() {
             match entry.split_once_str("=") {
-                Some((name, _)) if !name.is_empty() => named.push((name, entry)),
+                Some((name, _)) if !name.is_empty() => {
+                    named.push((name.strip_prefix(FILL_PREFIX.as_bytes()).unwrap_or(name), entry))
+                }
                 _ => {
                     return Err(Refusal::invalid(format!("'{entry}' is not of the form NAME=VALUE")));
                 }
             }
         }
+        let templates = entries.iter().filter(|entry| entry.starts_with(FILL_PREFIX.as_bytes()));
+        limits::check_count(
+            "the placeholders",
+            templates.map(|entry| entry.find_iter("{").count()).sum(),
+            limits::PLACEHOLDERS,
+        )?;
         // Sorted, equal environments are equal bytes and are stored once.
         named.sort_by_key(|(name, _)| *name);
         named.dedup_by_key(|(name, _)| *name);

@@ -8,6 +8,8 @@ use crate::Bytes;
 const BRACE: &str = "brace";
 /// The most digits that a number is padded to.
 const WIDEST: usize = 20;
+/// Filling stops once a text has grown by more than any path can have, so that one too long stays too long.
+const MOST_GROWTH: usize = 2 * crate::limits::PATH_BYTES;
 
 /// `value` gives `None` for a name that it does not know, and that placeholder stays as it is.
 pub fn fill(template: &[u8], mut value: impl FnMut(&str) -> Option<Bytes>) -> Bytes {
@@ -21,7 +23,7 @@ pub fn fill(template: &[u8], mut value: impl FnMut(&str) -> Option<Bytes>) -> By
             let width = width.parse().ok().filter(|width| *width <= WIDEST)?;
             Some((if name == BRACE { "{".into() } else { value(name)? }, width, rest))
         };
-        match found() {
+        match if filled.len() > template.len() + MOST_GROWTH { None } else { found() } {
             Some((text, width, rest)) => {
                 let digits = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
                 filled.extend(std::iter::repeat_n(

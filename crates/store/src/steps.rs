@@ -8,7 +8,7 @@ use crate::{Reader, Result, Store};
 impl Store {
     pub fn record_step(&mut self, job: JobId, position: u32, step: &StepRow) -> Result<()> {
         let row = (job.0, position, step.attempt, step.number, serde_json::to_string(step)?);
-        self.execute("REPLACE INTO steps VALUES (?, ?, ?, ?, ?)", row)
+        self.execute("INSERT INTO steps VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET step = excluded.step", row)
     }
 }
 

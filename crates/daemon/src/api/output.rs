@@ -147,7 +147,10 @@ impl Source {
             .filter(|task| task.attempt == id.attempt);
         // Until the attempt has started, a named file holds what was there before.
         let has_started = task.as_ref().is_none_or(|task| task.started_at.is_some());
-        let host = task.as_ref().and_then(|task| task.host.as_deref());
+        let (standing, earlier) = (site.standing(), if task.is_none() { custodian(reader, id)? } else { None });
+        let host = task
+            .as_ref()
+            .map_or(standing.name_of(earlier.map_or(HostId::HERE, |(host, _)| host)), |task| task.host.as_deref());
         let named = subject
             .spec
             .file_here(TaskOf { job: id.job, position: id.position, host }, query.stream)

@@ -21,7 +21,9 @@ pub(super) async fn records(
     caller: Caller,
     Sent(mut query): Sent<RecordQuery>,
 ) -> Answer<Response> {
-    let chosen = caller.choose_to_list(&site, std::mem::take(&mut query.jobs)).await?;
+    let mut chosen = caller.choose_to_list(&site, std::mem::take(&mut query.jobs)).await?;
+    // The cursor makes ranges of its own, of which one with a single job would count as naming it.
+    chosen.filter.any_owner_by_id &= !chosen.ids.is_empty();
     let asked = Arc::new((chosen, query));
     let next_page = move |site: &Site, reader: &Reader, cursor: Option<Cursor>| {
         let (chosen, query) = &*asked;

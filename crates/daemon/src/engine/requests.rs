@@ -43,13 +43,8 @@ impl Admission {
         let (queue, hold) = (config.queue_to_enter(submission.queue.as_deref())?, submission.hold);
         let (home, is_dry_run) = (standing.suffix, submission.dry_run);
         check_options(config, &mut submission.options)?;
-        // In a cluster queue every host is of the class of its own name. Here that can only be this one.
         if !config.queues[&queue].leads_away {
-            let (here, options) = (&standing.name, &mut submission.options);
-            options.classes.retain(|class| class != here);
-            if options.not_classes.contains(here) {
-                return Err(Refusal::invalid(format!("the job is to avoid {here}, the only host of its queue")));
-            }
+            keep_here(&mut submission.options, &standing.name)?;
         }
         let after_names = std::mem::take(&mut submission.options.after_names);
         let after = submission.options.after.take().unwrap_or_default();
@@ -64,7 +59,8 @@ impl Admission {
             let (own, amounts) = (&config.queues[&queue], payload.spec.amounts(&settings));
             let is_limited = |measure| [&amounts, &own.max, &own.default].iter().any(|it| it.get(&measure) > Some(&0));
             if own.pipe.is_none()
-                && ![Measure::Time, Measure::Memory, Measure::Limit(Limit::CpuTime)].map(is_limited).contains(&true)
+                && ![Measure::Time, Measure::Limit(Limit::CpuTime)].map(is_limited).contains(&true)
+                && own.memory_limit(&own.terms(&settings, &amounts).demand, &payload.spec).is_none()
             {
                 return Err(Refusal::invalid("a warning needs --time, --memory or --limit cpu-time to warn of"));
             }
@@ -84,6 +80,15 @@ impl Admission {
             is_dry_run,
         })
     }
+}
+
+/// In a cluster queue every host is of the class of its own name. In any other, that can only be this one.
+fn keep_here(options: &mut JobOptions, here: &str) -> std::result::Result<(), Refusal> {
+    options.classes.remove(here);
+    let is_avoided = options.not_classes.contains(here);
+    (!is_avoided)
+        .then_some(())
+        .ok_or_else(|| Refusal::invalid(format!("the job is to avoid {here}, the only host of its queue")))
 }
 
 /// What the options need of this host.
@@ -170,6 +175,8 @@ impl Engine {
 
     /// Only of an attempt that a shepherd or host has, and only from the job's owner.
     pub(super) fn record_step(&mut self, (caller, target, step): (UserId, Target, StepRow)) -> Result<()> {
+        let is_over = self.keeps_too_much(caller)?.then(|| Refusal::conflict(self.setup.config.no_more_kept()));
+        self.trouble.of_storage().or(is_over).map_or(Ok(()), Err)?;
         let (_, store) = self.parts()?;
         let (job, tasks) = store.resolve(caller, target)?;
         if store.find_job(job)?.is_none_or(|job| job.owner != caller) {
@@ -190,14 +197,14 @@ impl Engine {
         reply: Reply<ControlResult>,
     ) -> Result<()> {
         tracing::debug!(ids = ?chosen.ids, ?action);
-        let config = self.setup.config.clone();
-        if matches!(&action, Action::Modify(options) if options.changes_conduct())
+        let (config, here) = (self.setup.config.clone(), self.site.standing().name.clone());
+        if matches!(&action, Action::Modify(options) if options.changes_conduct() || !options.tags.is_empty())
             && self.keeps_too_much(chosen.actor.account.user)?
         {
             return self.refuse(reply, Refusal::conflict(config.no_more_kept()).into());
         }
         let (command, scopes, refused) =
-            match self.parts().and_then(|(_, store)| translate(store, &config, chosen, action)) {
+            match self.parts().and_then(|(_, store)| translate(store, (&config, &here), chosen, action)) {
                 Ok(translated) => translated,
                 Err(error) => return self.refuse(reply, error),
             };
@@ -211,7 +218,7 @@ impl Engine {
 
 fn translate(
     store: &Store,
-    config: &Config,
+    (config, here): (&Config, &str),
     chosen: &Chosen,
     action: Action,
 ) -> Result<(Command, Vec<Scope>, Vec<Refusal>)> {
@@ -260,6 +267,14 @@ fn translate(
         }
         Action::Modify(mut options) => {
             check_options(config, &mut options)?;
+            let stays_here = |scope: &Scope| {
+                store.find_job(scope.job).is_ok_and(|job| {
+                    job.and_then(|job| config.queues.get(&job.queue)).is_some_and(|queue| !queue.leads_away)
+                })
+            };
+            if (options.classes.contains(here) || options.not_classes.contains(here)) && scopes.iter().any(stays_here) {
+                keep_here(&mut options, here)?;
+            }
             Command::Modify(Box::new(modification(store, caller, *options, &scopes)?))
         }
     };
@@ -272,7 +287,7 @@ fn modification(store: &Store, caller: UserId, options: JobOptions, scopes: &[Sc
     }
     options.settings(&Default::default())?;
     let mut named = by_name(store, caller, &options.after_names)?;
-    named.retain(|dependency| scopes.first().is_some_and(|first| dependency.on < first.job));
+    named.retain(|dependency| scopes.binary_search_by_key(&dependency.on, |scope| scope.job).is_err());
     let by_id = dependencies(store, caller, options.after.as_deref().unwrap_or_default())?;
     let dependencies = options.waits().then(|| [by_id, named].concat());
     let (mut amendments, mut extended) = (BTreeMap::new(), HashMap::new());

@@ -80,6 +80,7 @@ impl Subject {
                 array: self.spec.array.clone(),
                 at_once: settings.at_once,
                 memory_bytes: facts.memory_limit.or(Some(extras.memory_bytes).filter(|bytes| *bytes > 0)),
+                booked_memory_bytes: extras.memory_bytes,
                 gpus: extras.gpus(),
                 gpu_model: extras.gpu_model.clone(),
                 assigned_gpus: assigned_gpus.clone(),

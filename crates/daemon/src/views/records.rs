@@ -86,7 +86,8 @@ impl Page<'_> {
             return Ok(Some(from));
         }
         // Most of a long queue: its row says all.
-        if !listed.is_array
+        if from == 0
+            && !listed.is_array
             && !self.query.details
             && job.started_at.is_none()
             && !job.state.is_final()
@@ -104,9 +105,6 @@ impl Page<'_> {
         let notes = if job.tally.cancelled > 0 { self.reader.notes(job.id)? } else { Vec::new() };
         for scope in selected.scope(job.id).tasks {
             while let Some(wanted) = scope.overlap(Tasks { first: from, last: u32::MAX }) {
-                if self.lines.len() >= PAGE_BYTES {
-                    return Ok(Some(from));
-                }
                 let parts = self.parts(job, wanted)?;
                 from = parts.get(TASKS_AT_ONCE - 1).map_or(scope.last, |part| part.tasks().last.min(scope.last)) + 1;
                 for part in parts {
@@ -120,6 +118,9 @@ impl Page<'_> {
                     }
                     subject.iter().for_each(|subject| subject.complete(&mut record, tasks, details.as_ref()));
                     push_line(&mut self.lines, &record);
+                    if self.lines.len() >= PAGE_BYTES {
+                        return Ok(Some(tasks.last + 1));
+                    }
                 }
             }
         }

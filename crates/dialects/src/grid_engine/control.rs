@@ -34,7 +34,7 @@ const QMOD: Table = Table(
             acts("-d", "have these queues start nothing"),
             acts("-e", "have them start jobs again"),
             acts("-sq", "the same as -d, and suspend what runs in them"),
-            acts("-usq", "undo that"),
+            acts("-usq", "the same as -e, and continue all that is suspended in them"),
             acts("-cq", "clear their errors; here no queue stays in one"),
             acts("-f", "as without"),
         ],
@@ -57,7 +57,12 @@ impl Report {
 pub(super) fn find(session: &mut Session, given: &Given) -> Result<Vec<Pick>> {
     let picks = picks::from_operands(given)?;
     ensure!(!picks.is_empty(), Failure(1, "ERROR! no option argument".into()));
-    picks::look_up(session, picks, &given.list("u"), RecordQuery::default())
+    picks::look_up(
+        session,
+        picks,
+        &picks::users(given),
+        RecordQuery { details: ["l", "pe", "m", "M"].iter().any(|key| given.has(key)), ..RecordQuery::default() },
+    )
 }
 
 /// Does it to what is `wanted` of the picks. `tell` words what became of one job that was not refused.
@@ -67,7 +72,11 @@ pub(super) fn carry_out(
     (action, wanted): (Action, &dyn Fn(&Record) -> bool),
     tell: impl Fn(&Pick, &[Record]) -> String,
 ) -> Result<Report> {
-    let mut result = records::control(session, picks.iter().flat_map(|pick| pick.targets(wanted)).collect(), action)?;
+    let mut result = records::control(
+        session,
+        picks.iter().flat_map(|pick| pick.targets(pick.records.iter().filter(|record| wanted(record)))).collect(),
+        action,
+    )?;
     result.changed.sort();
     let is_done = |records: &&[Record]| {
         !records.iter().any(wanted)
@@ -132,6 +141,7 @@ pub(super) fn change_hold(session: &mut Session, (picks, given): (&[Pick], &Give
 
 fn hold_or_release(usage: &str, words: &[Bytes], holds: bool) -> Result<ExitStatus> {
     let (given, mut session) = (super::parse(QHOLD, usage, words)?, Session::new()?);
+    given.check_letters("h", "uos")?;
     let picks = find(&mut session, &given)?;
     Ok(change_hold(&mut session, (&picks, &given), holds)?.print()? * 3)
 }
@@ -189,10 +199,15 @@ fn change_queues(session: &mut Session, given: &Given, deed: &str) -> Result<Exi
                     user: Some(Selection::ALL_USERS.into()),
                     ..Selection::default()
                 };
-                session.control(&qyard_model::api::Control {
-                    jobs,
-                    action: if stops { Action::Suspend } else { Action::Resume },
-                })?;
+                session
+                    .control(&qyard_model::api::Control {
+                        jobs,
+                        action: if stops { Action::Suspend } else { Action::Resume },
+                    })?
+                    .refused
+                    .into_iter()
+                    .next()
+                    .map_or(Ok(()), Err)?;
             }
             let state = [("d", "disabled"), ("e", "enabled"), ("sq", "suspended")]
                 .iter()

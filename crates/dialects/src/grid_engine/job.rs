@@ -11,7 +11,7 @@ use qyard_model::api::{After, JobOptions, RecordQuery, Submission};
 use qyard_model::{Bytes, Condition, HostFile, Indices, OutputPattern, RequeueOn, Target, template};
 
 use super::resources;
-use crate::options::Given;
+use crate::options::{Given, Unsupported};
 use crate::site::{Site, first_known_queue};
 use crate::submission::{
     Variables, assignments, bounds, mail_events, path_for_any_host, set_folder, set_mail, user_name,
@@ -128,7 +128,7 @@ pub(super) fn changes(
         (job.stop_signal, job.end_signal) = (Some(signal("USR1")?), Some(signal("USR2")?));
         job.tags.insert("notify".into(), "true".into());
     }
-    let letters = Some(given.list("m").concat()).filter(|_| given.has("m"));
+    let letters = given.text("m");
     set_mail(
         &mut job,
         letters.map(|letters| mail_events(&letters).ok_or_else(|| invalid(given, "m"))).transpose()?,
@@ -150,7 +150,10 @@ pub(super) fn changes(
         set_dependencies(&mut job, [given.list("hold_jid"), given.list("hold_jid_ad")].concat(), session)?;
     }
     let is_exclusive = resources::apply(&mut job, given, slots)?;
-    let queues = resources::listed(given, "q", true);
+    let by_resource = resources::listed(given, "l", true)
+        .into_iter()
+        .filter_map(|item| Some(item.strip_prefix("qname=").or(item.strip_prefix("q="))?.to_owned()));
+    let queues: Vec<_> = resources::listed(given, "q", true).into_iter().chain(by_resource).collect();
     let names =
         queues.iter().map(|queue| queue.split('@').next().unwrap_or_default()).filter(|name| !["*", ""].contains(name));
     let queue = first_known_queue(session, names.map(String::from).collect())?;
@@ -173,6 +176,9 @@ pub(super) fn wishes(given: &Given, session: &mut Session, is_array: bool) -> Re
         .transpose()?;
     if array.as_ref().is_some_and(|array| array.index(0) == 0) {
         bail!("job rejected: 0 is an invalid task id");
+    }
+    if let Some(key) = ["pty", "c"].into_iter().find(|key| given.get(key).is_some_and(|word| !word.starts_with(b"n"))) {
+        bail!(Unsupported(format!("-{key} with anything but n"), "a batch job has no terminal and no checkpoints"));
     }
     let (mut job, queue) = changes(given, session, (is_array || array.is_some(), 1))?;
     job.requeue_on.get_or_insert(RequeueOn { loss: false, exit_code: RESCHEDULE });

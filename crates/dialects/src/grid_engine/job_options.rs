@@ -40,7 +40,7 @@ const JOB: &[Opt] = &[
     describes("-masterq QUEUES"),
     describes("-binding HOW"),
     refused("-ar ID", "it has no advance reservations"),
-    refused("-ckpt -c WHAT", "it takes no checkpoints; a job that exits with 99 is queued again"),
+    refused("-ckpt NAME", "it takes no checkpoints; a job that exits with 99 is queued again"),
     refused("-dl TIME", "use -p"),
     refused("-jsv SCRIPT", "it runs no verifiers"),
     refused("-dc NAMES", "contexts are only recorded"),
@@ -59,7 +59,8 @@ const OF_SUBMISSION: &[Opt] = &[
     acts("-@ FILE", "more options"),
     acts("-clear", "forget the options so far"),
     refused("-verify", "use -w v"),
-    refused("-pty y|n", "use `qyard run --pty`"),
+    acts("-pty n", "for a terminal, use `qyard run --pty`"),
+    acts("-c n", "it takes no checkpoints"),
 ];
 
 const OF_ALTERATION: &[Opt] = &[

@@ -37,8 +37,13 @@ pub(crate) const DIALECT: Dialect = Dialect {
     word,
 };
 
-pub(crate) const SYSTEM: System =
-    System { name: "grid-engine", directives: qsub::DIRECTIVES, wishes: job::wishes, environment: job::environment };
+pub(crate) const SYSTEM: System = System {
+    name: "grid-engine",
+    directives: qsub::DIRECTIVES,
+    only_for_its_command: &["sync", "now", "@", "C", "clear", "b"],
+    wishes: job::wishes,
+    environment: job::environment,
+};
 
 /// Tools tell the kind of Grid Engine by the first line of any command's help.
 const VERSION: &str = "SGE 8.1.9";
@@ -49,6 +54,7 @@ fn architecture() -> String {
 
 fn parse(table: Table, usage: &str, words: &[Bytes]) -> Result<Given> {
     let given = table.parse(words)?;
+    given.check_letters("w", "ewnpv")?;
     if given.has("help") {
         crate::print(format!("{VERSION}\n{}", table.help(usage)))?;
         bail!(Failure(0, String::new()));

@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use anyhow::{Result, anyhow};
 use qyard_frontend::Session;
 use qyard_model::api::{Record, RecordQuery, Selection};
-use qyard_model::{Indices, Target, limits};
+use qyard_model::{Indices, Stride, Target, limits};
 
 use super::job::task_range;
 use crate::options::Given;
 use crate::records::{self, RecordExt};
+use crate::submission::bounds;
 use crate::values::split_list;
 
 pub(super) struct Pick {
@@ -39,10 +40,10 @@ impl Pick {
         self.indices.is_some()
     }
 
-    /// The tasks that it has found, or their jobs whole.
-    pub(super) fn targets(&self, wanted: impl Fn(&Record) -> bool) -> Vec<Target> {
+    /// Of some of its records: those tasks, or their jobs whole.
+    pub(super) fn targets<'a>(&self, records: impl IntoIterator<Item = &'a Record>) -> Vec<Target> {
         let of = |record: &Record| if self.is_of_tasks() { record.targets() } else { vec![record.id] };
-        let mut ids: Vec<_> = self.records.iter().filter(|record| wanted(record)).flat_map(of).collect();
+        let mut ids: Vec<_> = records.into_iter().flat_map(of).collect();
         ids.dedup();
         ids
     }
@@ -63,15 +64,29 @@ impl Pick {
     }
 }
 
-/// From the operands, or all the jobs of `-u`.
-pub(super) fn from_operands(given: &Given) -> Result<Vec<Pick>> {
-    let (words, tasks) =
-        (given.operands.iter().map(ToString::to_string).collect::<Vec<_>>().join(","), given.text("t"));
-    let words = if words.is_empty() && given.has("u") { "*" } else { &words };
-    split_list(words).map(|word| Pick::new(word, tasks.as_deref())).collect()
+/// Of `-u`, where `$user` is the caller.
+pub(super) fn users(given: &Given) -> Vec<String> {
+    given
+        .list("u")
+        .into_iter()
+        .map(|user| if user == "$user" { crate::submission::user_name() } else { user })
+        .collect()
 }
 
-/// Names mean the jobs of `users`, or without any the caller's. One request serves all the ids of whole jobs.
+/// From the operands, or all the jobs of `-u`.
+pub(super) fn from_operands(given: &Given) -> Result<Vec<Pick>> {
+    given.refuse_empty(&["u", "t"])?;
+    let (words, ranges) =
+        (given.operands.iter().map(ToString::to_string).collect::<Vec<_>>().join(","), given.list("t"));
+    let words: Vec<_> = split_list(if words.is_empty() && given.has("u") { "*" } else { &words }).collect();
+    anyhow::ensure!(
+        ranges.is_empty() || ranges.len() + words.len() == 2,
+        "-t goes with one job; for several, write ID.RANGE"
+    );
+    words.into_iter().map(|word| Pick::new(word, ranges.first().map(String::as_str))).collect()
+}
+
+/// Names mean the jobs of `users`, or without any the caller's. One request serves all the ids.
 pub(super) fn look_up(
     session: &mut Session,
     mut picks: Vec<Pick>,
@@ -79,7 +94,7 @@ pub(super) fn look_up(
     query: RecordQuery,
 ) -> Result<Vec<Pick>> {
     let mut fetch = |jobs| records::fetch(session, RecordQuery { jobs, ..query.clone() });
-    let whole: Vec<_> = picks.iter().filter(|pick| !pick.is_of_tasks()).filter_map(|pick| pick.id).collect();
+    let whole: Vec<_> = picks.iter().filter_map(|pick| pick.id).collect();
     let found = if whole.is_empty() { Vec::new() } else { fetch(records::of_ids(whole))? };
     let by_id: HashMap<_, _> =
         found.chunk_by(|a, b| a.id == b.id).map(|records| (records[0].id.to_string(), records)).collect();
@@ -96,10 +111,23 @@ pub(super) fn look_up(
                 })?);
             }
         }
+        pick.records.retain(|record| {
+            users.is_empty()
+                || users.iter().any(|user| ["*", &record.user, &record.uid.0.to_string()].contains(&user.as_str()))
+        });
         if let Some(indices) = &pick.indices {
-            let jobs = pick.id.map_or_else(|| pick.jobs().map(|records| records[0].id).collect(), |id| vec![id]);
-            let ids: Vec<_> =
-                jobs.into_iter().flat_map(|job| records::ids_of_tasks(job, indices)).take(limits::IDS + 1).collect();
+            let (first, last, step) = bounds(indices);
+            let of_job = |records: &[Record]| {
+                // Where the job's own tasks are as far apart, the bounds say it all.
+                let is_aligned = |stride: &Stride| {
+                    stride.first % step == first % step && (stride.step % step == 0 || stride.first == stride.last)
+                };
+                match records.iter().flat_map(Record::strides).all(is_aligned) {
+                    true => vec![Target { indices: Some((first, last)), ..records[0].id }],
+                    false => records::ids_of_tasks(records[0].id, indices),
+                }
+            };
+            let ids: Vec<_> = pick.jobs().flat_map(of_job).take(limits::IDS + 1).collect();
             pick.records = if ids.is_empty() { Vec::new() } else { fetch(records::of_ids(ids))? };
         }
     }

@@ -55,7 +55,7 @@ const ASPECTS: [Aspect; 6] = [
 ];
 
 pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
-    let (given, mut session) = (super::parse(OPTIONS, "qacct [OPTION...]", &words)?, Session::new()?);
+    let (given, mut session) = (super::parse(OPTIONS, "qacct [OPTION...]", &words)?, Session::brief()?);
     super::no_operands(&given)?;
     let moment = |key| {
         given

@@ -10,7 +10,7 @@ use super::job;
 use super::job_options::QALTER;
 use super::picks::Pick;
 use crate::options::Given;
-use crate::records;
+use crate::records::{self, RecordExt};
 use crate::submission::user_name;
 use crate::{ExitStatus, Failure};
 
@@ -46,6 +46,7 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
         given.items().map(|(key, _)| key).filter(|key| !["u", "h", "hard", "soft", "w"].contains(key)).collect();
     let verifies = given.text("w").is_some_and(|how| how == "p" || how == "v");
     ensure!(!keys.is_empty() || given.has("h") || verifies, Failure(1, "No job attribute modified".into()));
+    ensure!(!verifies || keys.is_empty(), "-w only checks a job as it is, so give it alone");
     let mut report = match given.text("h").as_deref() {
         Some(kind @ ("u" | "o" | "s" | "U" | "O" | "S" | "n")) => {
             control::change_hold(&mut session, (&picks, &given), "uos".contains(kind))?
@@ -83,8 +84,32 @@ fn alter(
     (pick, records): (&Pick, &[Record]),
     report: &mut Report,
 ) -> Result<()> {
-    let (id, ids) = (records[0].id, pick.targets(|record| record.id == records[0].id));
-    let (mut options, queue) = job::changes(given, session, (records[0].tasks.is_some(), records[0].cpus))?;
+    let (id, ids) = (records[0].id, pick.targets(records));
+    let (job, mut known) = (&records[0], Given::default());
+    ensure!(job.tasks.is_some() || !given.has("tc"), "job {id} is not an array");
+    // What it has asked for so far, as one limit may follow from another, and memory from the slots.
+    let of_time = |name: &str| name.ends_with("_rt");
+    let (names, details) = (given.list("l"), job.details.as_ref());
+    let touches_time = names.iter().any(|item| of_time(item.split('=').next().unwrap_or_default()));
+    let touches_rest = given.has("pe") || names.iter().any(|item| !of_time(item.split('=').next().unwrap_or_default()));
+    let (kept, left): (Vec<_>, Vec<_>) = super::qstat::requests(job, "resources")
+        .into_iter()
+        .partition(|(name, _)| if of_time(name) { touches_time } else { touches_rest });
+    kept.iter().for_each(|(name, value)| known.set("l", format!("{name}={value}").as_str()));
+    if let Some(details) = details.filter(|_| given.has("M") || given.has("m")) {
+        known.set("m", super::qstat::mail_letters(details).as_str());
+        details
+            .mail_to
+            .clone()
+            .map(|to| to.as_str().into())
+            .or(job.tag("mail-user").cloned())
+            .into_iter()
+            .for_each(|to: Bytes| known.set("M", to));
+    }
+    let (mut options, queue) = job::changes(&known.then(given.clone()), session, (job.tasks.is_some(), job.cpus))?;
+    if let Some(list) = options.tags.get_mut("resources") {
+        list.0.extend(left.iter().flat_map(|(name, value)| format!(",{name}={value}").into_bytes()));
+    }
     options
         .environment
         .splice(..0, given.has("V").then(|| surroundings::environment(session.home())).unwrap_or_default());

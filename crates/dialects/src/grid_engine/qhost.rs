@@ -71,7 +71,7 @@ fn values(site: &Site, host: Option<&HostRow>) -> [String; 10] {
 }
 
 pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
-    let (given, mut session) = (super::parse(OPTIONS, "qhost [OPTION...]", &words)?, Session::new()?);
+    let (given, mut session) = (super::parse(OPTIONS, "qhost [OPTION...]", &words)?, Session::brief()?);
     super::no_operands(&given)?;
     let (is_xml, has_jobs) = (given.has("xml"), given.has("j") || given.has("u"));
     anyhow::ensure!(!is_xml || !has_jobs, Unsupported("-xml with -j".into(), "use `qstat -f -xml`"));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 use bstr::ByteSlice;
 use qyard_frontend::{Session, foreground, surroundings};
-use qyard_model::api::{Record, Submission};
+use qyard_model::api::Submission;
 use qyard_model::{Bytes, Exit, Target};
 
 use super::job::{self, yes};
@@ -63,6 +63,12 @@ fn gather(typed: Given) -> Result<(Given, Option<Bytes>)> {
     let prefix = typed.get("C").or(defaults.get("C")).cloned().unwrap_or(DIRECTIVES.prefix.into());
     let directives =
         if prefix.is_empty() { Given::default() } else { Directives { prefix: &prefix, ..DIRECTIVES }.read(&text)? };
+    if let Some(line) = crate::pbs::SYSTEM.directives.first_line(&text).filter(|_| directives.is_empty()) {
+        qyard_frontend::say(format_args!(
+            "line {line}: this is Grid Engine's qsub, and it is `qyard submit` that reads #PBS lines"
+        ));
+    }
+    ensure!(yes(&directives, "b")? != Some(true), "-b y cannot be a directive");
     Ok((layered(layered(defaults, directives)?, typed)?, Some(text)))
 }
 
@@ -162,7 +168,8 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
 fn synchronize(id: Target, is_terse: bool) -> Result<ExitStatus> {
     foreground::cancel_when_interrupted(id)?;
     let mut status = 0;
-    for task in records::await_end(id)?.into_iter().flat_map(Record::split) {
+    // Tasks that never started are told of together.
+    for task in records::await_end(id)? {
         let name = task.index().map_or(id.to_string(), |index| format!("{id}.{index}"));
         let (text, own) = match task.course().outcome.and_then(|outcome| outcome.exit) {
             Some(Exit::Code(code)) => {

@@ -57,7 +57,13 @@ pub(super) fn apply(job: &mut JobOptions, given: &Given, slots: u32) -> Result<b
         let misread = |kind| anyhow!("attribute \"{name}\" is not {kind} value");
         let seconds = || if is_endless { Ok(0.0) } else { clock_seconds(value).ok_or_else(|| misread("a time")) };
         let bytes = || if is_endless { Ok(0) } else { size(value).ok_or_else(|| misread("a memory")) };
-        let count = || if value == "true" { Ok(1) } else { number::<u32>(value).ok_or_else(|| misread("an integer")) };
+        let count = || {
+            if value.eq_ignore_ascii_case("true") {
+                Ok(1)
+            } else {
+                number::<u32>(value).ok_or_else(|| misread("an integer"))
+            }
+        };
         let mut set = |limit, amount: u64| job.limits.extend((!is_endless).then_some((limit, amount)));
         match name {
             "h_cpu" | "s_cpu" => set(Limit::ProcessCpuTime, seconds()?.ceil() as u64),
@@ -73,6 +79,7 @@ pub(super) fn apply(job: &mut JobOptions, given: &Given, slots: u32) -> Result<b
             "slots" | "s" => job.cpus = Some(count()?),
             "gpu" | "gpus" | "ngpus" => job.gpus = Some(count()?.into()),
             "exclusive" | "excl" => is_exclusive = !["false", "0"].contains(&value.to_ascii_lowercase().as_str()),
+            "qname" | "q" => {}
             "hostname" | "h" => set_hosts(job, value)?,
             "arch" | "a" if wildmatch::WildMatch::new(value).matches(&super::architecture()) => {}
             _ => job.requests.push((name.into(), value.into())),
@@ -92,6 +99,10 @@ pub(super) fn apply(job: &mut JobOptions, given: &Given, slots: u32) -> Result<b
         job.warning = Some(Warning { signal: signal("USR1")?, seconds_before: (hard - soft).max(0.0) as u32 });
         (job.warned, job.warns_of_time_only) = (Some(Reach::All), Some(true));
     }
+    // Of two values for one name the later stands, and each keeps the place that it had first.
+    let name = |item: &String| item.split('=').next().unwrap_or_default().to_owned();
+    let latest: BTreeMap<_, _> = hard.iter().map(|item| (name(item), item.clone())).collect();
+    let hard = hard.iter().scan(latest, |latest, item| Some(latest.remove(&name(item)))).flatten().collect();
     let tags = [("resources", hard), ("soft-resources", soft), ("soft-queues", listed(given, "q", false))];
     job.tags.extend(
         tags.into_iter()

@@ -19,6 +19,7 @@ use resources::Request;
 pub(crate) const SYSTEM: System = System {
     name: "pbs",
     directives: Directives { prefix: b"#PBS", table: OPTIONS, end_at_first_command: true },
+    only_for_its_command: &[],
     wishes,
     environment,
 };
@@ -45,7 +46,7 @@ const OPTIONS: Table = Table(
         acts("-r y|n", "run it again if its host is lost"),
         acts("-m EVENTS", "mail"),
         acts("-M ADDRESS", "where that goes"),
-        acts("-W ATTRIBUTES", "depend, group_list and max_run_subjobs"),
+        acts("-W ATTRIBUTES", "depend, group_list, umask and max_run_subjobs"),
         acts("-n --exclusive", "all the CPUs of a host"),
         acts("-T TOPOLOGY", "an MPI library, which is only recorded"),
         acts("-c n", "no checkpoints"),
@@ -110,8 +111,9 @@ fn set_attribute(job: &mut JobOptions, attribute: &str) -> Result<()> {
         // A list of dependencies has commas too.
         _ if name.starts_with("after") => return set_dependencies(job, attribute),
         "max_run_subjobs" => job.at_once = Some(number(value).ok_or_else(|| anyhow!("-W {attribute} is no count"))?),
+        "umask" => {}
         "group_list" => _ = job.tags.insert("group".into(), value.into()),
-        _ => bail!(Unsupported(format!("-W {name}"), "it has depend, group_list and max_run_subjobs")),
+        _ => bail!(Unsupported(format!("-W {name}"), "it has depend, group_list, umask and max_run_subjobs")),
     }
     Ok(())
 }
@@ -180,11 +182,19 @@ fn wishes(given: &Given, session: &mut Session, is_array: bool) -> Result<Submis
     if request.is_exclusive || given.has("exclusive") {
         job.cpus = Site::read(session)?.whole_host(queue.as_deref(), &job).or(job.cpus);
     }
+    let umask = given
+        .list("W")
+        .iter()
+        .rev()
+        .find_map(|attribute| Some(u32::from_str_radix(attribute.strip_prefix("umask=")?, 8)))
+        .transpose()
+        .map_err(|_| anyhow!("-W umask takes an octal number"))?;
     job.host_file = Some(HostFile { line: "{host}".into(), times: request.ranks.try_into().unwrap_or(u16::MAX) });
     Ok(Submission {
         queue,
         array: array.map(|array| array.indices),
         hold: given.has("h"),
+        umask,
         options: job,
         ..Submission::default()
     })

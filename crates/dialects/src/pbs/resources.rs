@@ -11,7 +11,7 @@ use crate::values::{binary_unit, clock_seconds, number, scaled, split_list};
 #[derive(Default)]
 pub(super) struct Request {
     pub(super) job: JobOptions,
-    /// The lines of the node file.
+    /// The lines of the node file, or 0 for one for each CPU.
     pub(super) ranks: u32,
     /// For OpenMP, where PBS Pro would set that.
     pub(super) threads: Option<u32>,
@@ -32,6 +32,12 @@ fn size(text: &str) -> Option<u64> {
     })
 }
 
+/// Torque has days before the hours.
+fn seconds(text: &str) -> Option<f64> {
+    let (days, rest) = text.split_once(':').filter(|_| text.matches(':').count() == 3).unwrap_or(("0", text));
+    Some(f64::from(number::<u32>(days)?) * 86400.0 + clock_seconds(rest)?)
+}
+
 fn read<T>(name: &str, value: &str, read: impl Fn(&str) -> Option<T>) -> Result<T> {
     read(value).ok_or_else(|| anyhow!("{name} cannot be \"{value}\""))
 }
@@ -45,10 +51,11 @@ impl Request {
             match of_host.iter().find(|(long, _)| *long == key) {
                 Some((_, name)) => request.add(name, &value)?,
                 None if key == "l" => split_list(&value).try_for_each(|item| {
-                    ensure!(
-                        !item.starts_with(|c: char| c.is_ascii_digit()),
-                        Unsupported(format!("a warning value in -l {value}"), "use #QYARD --warn")
-                    );
+                    // NQSV's second value is for a warning, which it sends only on a request that is refused here.
+                    if item.starts_with(|c: char| c.is_ascii_digit()) {
+                        request.job.tags.insert("warning-value".into(), item.into());
+                        return Ok(());
+                    }
                     let (name, value) = item.split_once('=').unwrap_or((item, ""));
                     request.add(&name.to_ascii_lowercase(), value)
                 })?,
@@ -64,22 +71,21 @@ impl Request {
             .memory_bytes
             .or(request.memory_per_cpu.map(|each| each.saturating_mul(cpus.into())))
             .or(request.virtual_memory);
-        request.ranks = if request.ranks == 0 { cpus } else { request.ranks };
+
         Ok(request)
     }
 
     fn add(&mut self, name: &str, value: &str) -> Result<()> {
         let (count, bytes) = (|| read(name, value, number::<u32>), || read(name, value, size));
-        let seconds = || {
-            read(
-                name,
-                value,
-                |text| if text.eq_ignore_ascii_case("unlimited") { Some(0.0) } else { clock_seconds(text) },
-            )
-        };
+        let time =
+            || read(name, value, |text| if text.eq_ignore_ascii_case("unlimited") { Some(0.0) } else { seconds(text) });
+        // A job has no limits but those that it asks for.
+        if value.eq_ignore_ascii_case("unlimited") && !["walltime", "elapstim_req"].contains(&name) {
+            return Ok(());
+        }
         let limit = match name {
-            "cput" | "cputim_job" => Some((Limit::CpuTime, seconds()?.ceil() as u64)),
-            "pcput" | "cputim_prc" => Some((Limit::ProcessCpuTime, seconds()?.ceil() as u64)),
+            "cput" | "cputim_job" => Some((Limit::CpuTime, time()?.ceil() as u64)),
+            "pcput" | "cputim_prc" => Some((Limit::ProcessCpuTime, time()?.ceil() as u64)),
             "file" | "filesz_prc" => Some((Limit::FileSize, bytes()?)),
             "coresz_prc" => Some((Limit::Core, bytes()?)),
             "datasz_prc" => Some((Limit::Data, bytes()?)),
@@ -89,7 +95,7 @@ impl Request {
         };
         match name {
             _ if limit.is_some() => self.job.limits.extend(limit),
-            "walltime" | "elapstim_req" => self.job.time_limit_seconds = Some(seconds()?),
+            "walltime" | "elapstim_req" => self.job.time_limit_seconds = Some(time()?),
             "ncpus" | "procs" | "cpunum_job" => self.job.cpus = Some(count()?),
             "ngpus" | "gpus" | "gpunum_job" => self.job.gpus = Some(count()?.into()),
             "mem" | "memsz_job" => self.job.memory_bytes = Some(bytes()?),
@@ -119,6 +125,7 @@ impl Request {
         for word in words {
             match word.split_once('=') {
                 Some(("ppn", count)) => self.add("ncpus", count)?,
+                Some(("nodes" | "select", _)) => bail!("nodes cannot have \"{word}\""),
                 Some((name, value)) => self.add(name, value)?,
                 None if ["default", "shared", "exclusive_process", "exclusive_thread"].contains(&word) => {
                     self.job.tags.insert("gpu-mode".into(), word.into());
@@ -142,7 +149,9 @@ impl Request {
                 match word.split_once('=') {
                     Some(("mpiprocs", value)) => ranks = read("mpiprocs", value, number::<u32>)?,
                     Some(("ompthreads", value)) => threads = Some(read("ompthreads", value, number)?),
-                    Some((name, value)) if name != "select" => own.add(&name.to_ascii_lowercase(), value)?,
+                    Some((name, value)) if !["select", "nodes"].contains(&name.to_ascii_lowercase().as_str()) => {
+                        own.add(&name.to_ascii_lowercase(), value)?
+                    }
                     _ => bail!("select cannot have \"{word}\""),
                 }
             }
@@ -150,7 +159,13 @@ impl Request {
             cpus = cpus.saturating_add(each.saturating_mul(times));
             gpus = gpus.saturating_add((own.job.gpus.take().unwrap_or(0.0) as u32).saturating_mul(times));
             memory = memory.saturating_add(
-                own.job.memory_bytes.take().or(own.virtual_memory).unwrap_or(0).saturating_mul(times.into()),
+                own.job
+                    .memory_bytes
+                    .take()
+                    .or(own.memory_per_cpu.map(|bytes| bytes.saturating_mul(each.into())))
+                    .or(own.virtual_memory)
+                    .unwrap_or(0)
+                    .saturating_mul(times.into()),
             );
             for (_, value) in &mut own.job.requests {
                 *value = number::<u32>(value).map_or(value.clone(), |count| count.saturating_mul(times).to_string());

@@ -47,7 +47,7 @@ const FIELDS: [(&str, i32, &str); 12] = [
 
 fn show(given: &Given, fields: &str, has_a_line: bool) -> Result<ExitStatus> {
     let (sheet, values) = Sheet::new(given, fields, &FIELDS)?;
-    Session::new()?.ask(|client| client.status())?;
+    Session::brief()?.ask(|client| client.status())?;
     let mut text = sheet.header(given);
     if has_a_line {
         sheet.add(&mut text, values.into_iter().map(Into::into));

@@ -147,6 +147,7 @@ impl<T> Format<T> {
 }
 
 impl<T> Field<T> {
+    /// The part must be a `static`, as a `const` has no one address.
     pub(super) fn is_among(&self, part: &[Self]) -> bool {
         part.iter().any(|field| std::ptr::eq(field, self))
     }

@@ -31,6 +31,15 @@ impl Filter {
         Self { tests }
     }
 
+    /// For a command that takes one value for each, commas and all.
+    pub(super) fn of_single_values(given: &crate::options::Given) -> Self {
+        let mut filter = Self::of(given);
+        for (key, values) in filter.tests.iter_mut().filter(|(key, _)| *key != "nodelist") {
+            given.text(key).into_iter().for_each(|value| *values = vec![value]);
+        }
+        filter
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.tests.is_empty()
     }

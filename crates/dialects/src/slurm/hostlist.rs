@@ -35,7 +35,7 @@ pub(super) fn compress<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let split = |name: &'a str| name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
     let names: Vec<_> = names.into_iter().map(split).collect();
     let follows = |a: &(&str, &str), b: &(&str, &str)| {
-        number::<u32>(a.1).is_some_and(|own| format!("{:01$}", u64::from(own) + 1, a.1.len()) == b.1)
+        number::<u32>(a.1).is_some_and(|own| format!("{:01$}", u64::from(own) + 1, a.1.len().min(20)) == b.1)
     };
     let range = |run: &[(&str, &str)]| {
         if let [first, .., last] = run { format!("{}-{}", first.1, last.1) } else { run[0].1.into() }

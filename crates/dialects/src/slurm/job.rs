@@ -59,7 +59,12 @@ impl Shape {
     pub(super) fn of(given: &Given) -> Result<Self> {
         let least_nodes = value(given, "nodes", |text| number::<u32>(text.split(['-', ',']).next()?))?;
         ensure!(least_nodes <= Some(1), Unsupported(format!("--nodes={}", least_nodes.unwrap_or(0)), ONE_HOST));
-        let of_gres = resources(given, "gres").into_iter().rfind(|(name, _)| name == "gpu");
+        let mut of_gres = resources(given, "gres").into_iter().filter(|(name, _)| name == "gpu");
+        let (of_gres, another) = (of_gres.next(), of_gres.next());
+        ensure!(
+            another.is_none(),
+            Unsupported("--gres with two kinds of GPU".into(), "a job's GPUs are of one model, or of any")
+        );
         let of_gres =
             of_gres.map(|(_, rest)| gpus(&rest).ok_or(Invalid("Invalid --gres specification".into()))).transpose()?;
         let total = value(given, "gpus", gpus)?.or(value(given, "gpus-per-node", gpus)?).or(of_gres);
@@ -68,6 +73,9 @@ impl Shape {
         let tasks = (count(given, "ntasks")?.or(count(given, "ntasks-per-node")?))
             .or(total_count.zip(tasks_per_gpu).map(|(gpus, tasks)| gpus.saturating_mul(tasks)))
             .or(total_count.zip(each.as_ref()).and_then(|(gpus, (_, each))| gpus.checked_div(*each)))
+            .or(count(given, "ntasks-per-socket")?
+                .zip(number(&given.text("sockets-per-node").unwrap_or("1".into())))
+                .map(|(each, sockets)| each.saturating_mul(sockets)))
             .filter(|tasks| *tasks > 0);
         let for_tasks = each.map(|(model, each)| (model, each.saturating_mul(tasks.unwrap_or(1))));
         let for_tasks = for_tasks.or(tasks.zip(tasks_per_gpu).map(|(tasks, each)| (None, tasks.div_ceil(each))));
@@ -87,6 +95,10 @@ pub(super) fn appends(given: &Given) -> Result<Option<bool>, Invalid> {
 
 pub(super) fn wishes(given: &Given, session: &mut Session, is_array: bool) -> Result<Submission> {
     super::check_cluster(given)?;
+    ensure!(
+        given.text("propagate").is_none_or(|limits| limits.eq_ignore_ascii_case("none")),
+        Unsupported("--propagate".into(), "use `ulimit` in the job, or a queue's default.stack and the like")
+    );
     let array =
         given.text("array").map(|text| text.strip_suffix("%0").unwrap_or(&text).parse::<ArraySpec>()).transpose();
     let array = array.map_err(|refusal| {
@@ -101,7 +113,9 @@ pub(super) fn wishes(given: &Given, session: &mut Session, is_array: bool) -> Re
         ..JobOptions::default()
     };
     let nice = value(given, "nice", |text| if text.is_empty() { Some(100) } else { text.parse::<i32>().ok() })?;
-    job.priority = value(given, "priority", |text| text.parse().ok())?.or(nice.map(i32::saturating_neg));
+    job.priority =
+        value(given, "priority", |text| text.eq_ignore_ascii_case("top").then_some(i32::MAX).or(text.parse().ok()))?
+            .or(nice.map(i32::saturating_neg));
     given.get("chdir").map_or(Ok(()), |folder| set_folder(&mut job, folder.as_path()))?;
     given.text("dependency").map_or(Ok(()), |list| set_dependencies(&mut job, &list))?;
     ensure!(
@@ -132,6 +146,9 @@ fn set_resources(job: &mut JobOptions, given: &Given, queue: Option<&str>, sessi
     let booked_tasks = tasks.filter(|_| !given.has("overcommit")).unwrap_or(1);
     let cpus = tasks.or(cpus_per_task).map(|_| booked_tasks.saturating_mul(cpus_per_task.unwrap_or(1)));
     job.cpus = cpus.max(count(given, "mincpus")?);
+    if given.has("exclusive") {
+        job.cpus = Site::read(session)?.whole_host(queue, job).or(job.cpus);
+    }
     for (name, count) in [("ntasks", tasks), ("cpus-per-task", cpus_per_task)] {
         job.tags.extend(count.filter(|count| *count > 1).map(|count| (name.into(), count.to_string().as_str().into())));
     }
@@ -150,9 +167,7 @@ fn set_resources(job: &mut JobOptions, given: &Given, queue: Option<&str>, sessi
         (name.split('@').next().unwrap_or_default().into(), rest.rsplit(':').next().unwrap_or_default().into())
     };
     job.requests = named.map(plain).collect();
-    if given.has("exclusive") {
-        job.cpus = Site::read(session)?.whole_host(queue, job).or(job.cpus);
-    }
+
     Ok(())
 }
 

@@ -44,6 +44,7 @@ const JOB: &[Opt] = &[
     acts("--signal [B:]SIGNAL[@SECONDS]", "warn its steps, or with B: the script, before the time limit"),
     acts("--mail-type EVENTS", "BEGIN, END, FAIL, ALL or NONE"),
     acts("--mail-user ADDRESS", "where that mail goes"),
+    acts("--propagate [NONE]", "your ulimits are not passed on, so nothing else will do"),
     acts("-Q --quiet", "say only what is wrong"),
     describes("-A --account NAME"),
     describes("--comment TEXT"),
@@ -68,6 +69,9 @@ const JOB: &[Opt] = &[
     describes("--gres-flags FLAGS"),
     describes("--switches N"),
     describes("--network KIND"),
+    describes("--cpu-freq HOW"),
+    describes("--gpu-freq HOW"),
+    describes("--power HOW"),
     describes("--contiguous"),
     describes("--spread-job"),
     describes("--use-min-nodes"),
@@ -82,9 +86,7 @@ const JOB: &[Opt] = &[
     refused("-F --nodefile FILE", "use --nodelist"),
     refused("--uid --gid NAME", AS_OWNER),
     refused("--container BUNDLE", "start the container in the job"),
-    refused("--propagate [LIMITS]", "use `ulimit` in the job, or a queue's default.stack and the like"),
     refused("-S --core-spec --thread-spec N", NO_COUNTERPART),
-    refused("--cpu-freq --gpu-freq --power HOW", NO_COUNTERPART),
     refused("--bb --bbf --cluster-constraint WHAT", NO_COUNTERPART),
     refused("--reboot", NO_COUNTERPART),
 ];
@@ -132,11 +134,12 @@ const OF_STEP: &[Opt] = &[
     describes("--accel-bind HOW"),
     describes("-X --disable-status"),
     describes("--quit-on-interrupt"),
-    refused("-W --wait SECONDS", "use --kill-on-bad-exit"),
+    acts("-W --wait 0", "wait for all tasks, as it always does"),
+    acts("-r --relative 0", "the job's one host"),
     refused("--multi-prog", "have the program look at SLURM_PROCID"),
     refused("--prolog --epilog --task-prolog --task-epilog PROGRAM", "a queue can have a prologue and an epilogue"),
     refused("--bcast [PATH]", "`qyard run --stage-in` copies files"),
-    refused("-r --relative --het-group --resv-ports N", crate::submission::ONE_HOST),
+    refused("--het-group --resv-ports N", crate::submission::ONE_HOST),
 ];
 
 const OF_ALLOCATION: &[Opt] = &[

@@ -44,8 +44,13 @@ pub(crate) const DIALECT: Dialect = Dialect {
     word,
 };
 
-pub(crate) const SYSTEM: System =
-    System { name: "slurm", directives: sbatch::DIRECTIVES, wishes: job::wishes, environment: variables::of_batch_job };
+pub(crate) const SYSTEM: System = System {
+    name: "slurm",
+    directives: sbatch::DIRECTIVES,
+    only_for_its_command: &["wait"],
+    wishes: job::wishes,
+    environment: variables::of_batch_job,
+};
 
 const VERSION: &str = "22.05.8";
 const CLUSTER: &str = "qyard";
@@ -124,6 +129,7 @@ fn not_taken(command: &str, queue: Option<&str>, error: anyhow::Error) -> anyhow
         "salloc" => "Job submit/allocate failed",
         _ => "Unable to allocate resources",
     };
+    let message = message.replace("use --cpus ", "use --cpus-per-task ").replace("use --memory ", "use --mem ");
     let first = first.map(|line| format!("{command}: error: {line}\n")).unwrap_or_default();
     Failure(1, format!("{first}{command}: error: {deed}: {summary}\nqyard: {message}")).into()
 }

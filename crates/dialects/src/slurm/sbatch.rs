@@ -48,8 +48,13 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
     let unnamed = if typed.has("wrap") { "wrap" } else { "sbatch" };
     let name = typed.operands.first().map_or(unnamed.into(), |path| script::base_name(path));
     let directives = if typed.has("wrap") { Given::default() } else { DIRECTIVES.read(&text)? };
-    // As in Slurm, a script for PBS is read too.
-    let of_pbs = (directives.is_empty() && !typed.has("ignore-pbs"))
+    ensure!(!directives.has("wrap"), "--wrap cannot be a directive");
+    // As in Slurm, a script for PBS is read too. One with lines for both has what it needs in those for Slurm.
+    let is_for_both = !directives.is_empty() && !typed.has("ignore-pbs") && !directives.has("ignore-pbs");
+    if let Some(line) = pbs::SYSTEM.directives.first_line(&text).filter(|_| is_for_both) {
+        qyard_frontend::say(format_args!("line {line}: beside #SBATCH lines, those for PBS are not read"));
+    }
+    let of_pbs = (!typed.has("ignore-pbs") && !directives.has("ignore-pbs") && directives.is_empty())
         .then(|| pbs::SYSTEM.directives.read(&text))
         .transpose()?
         .filter(|given| !given.is_empty());
@@ -64,14 +69,19 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
         .unwrap_or_default();
     let mut job = job::wishes(&given, &mut session, base.array.is_some())?;
     (job.queue, job.array, job.hold) = (job.queue.or(base.queue), job.array.or(base.array), job.hold || base.hold);
-    job.options = job.options.over(base.options);
+    (job.options, job.umask) = (job.options.over(base.options), base.umask);
     let (options, is_array) = (&mut job.options, job.array.is_some());
     options.output.get_or_insert_with(|| {
         job::file_pattern(if is_array { b"slurm-%A_%a.out" } else { b"slurm-%j.out" }, is_array)
     });
     options.merges = options.merges.or(options.error.is_none().then_some(true));
-    options.tags.extend(path.clone().map(|path| ("script".into(), path.into())));
-    script::install(&mut job, text, interpreter, given.operands.get(1..).unwrap_or_default());
+    if let Some(path) = path.clone().map(Bytes::from) {
+        let line = bstr::join(" ", [&path].into_iter().chain(&given.operands[1..]).map(|word| &**word));
+        options.tags.insert("script".into(), line[..line.len().min(qyard_model::limits::PATH_BYTES)].into());
+    }
+    let shell =
+        of_pbs.as_ref().and_then(|of_pbs| of_pbs.get("S")).map(|list| vec![submission::path_for_any_host(list)]);
+    script::install(&mut job, text, shell.unwrap_or(interpreter), given.operands.get(1..).unwrap_or_default());
     job.summary = given
         .get("wrap")
         .cloned()

@@ -40,7 +40,10 @@ const OPTIONS: Table = Table(
 );
 
 pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
-    let given = super::parse(OPTIONS, "scancel [OPTION...] [ID...]", &words)?;
+    let given =
+        OPTIONS.environment("SCANCEL_", &[])?.beneath(super::parse(OPTIONS, "scancel [OPTION...] [ID...]", &words)?);
+    given.refuse_empty(&["user", "name", "partition", "state", "nodelist", "account", "qos", "wckey"])?;
+    ensure!(!(given.has("me") && given.has("user")), "give --me or --user, not both");
     let signal = given
         .text("signal")
         .map(|name| crate::values::signal(&name).map_err(|_| Failure(1, format!("Unknown job signal: {name}"))))
@@ -62,12 +65,18 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
             Some(StepId::Number(_)) => {
                 bail!(Unsupported(format!("naming the step {word}"), "signal its srun, or all steps with --signal"))
             }
-            Some(StepId::Batch) => reach = Reach::Program,
+            Some(StepId::Batch) => {
+                ensure!(
+                    given.operands.iter().all(|word| word.ends_with(b".batch")),
+                    "name either jobs or their batch steps, not both"
+                );
+                reach = Reach::Program;
+            }
             None => {}
         }
         ids.extend(named);
     }
-    let (mut session, mut filter) = (Session::new()?, Filter::of(&given));
+    let (mut session, mut filter) = (Session::new()?, Filter::of_single_values(&given));
     let states = given.text("state").map(|list| standing::states("scancel", &list)).transpose()?;
     if !filter.is_empty() || states.is_some() {
         let mut jobs = filter.narrow(ids);

@@ -107,10 +107,10 @@ fn slashed(counts: &[u32]) -> String {
     counts.iter().map(u32::to_string).collect::<Vec<_>>().join("/")
 }
 
-const FIELDS: Fields<Group> = &[ALIKE, SUMMED];
+static FIELDS: Fields<Group> = &[ALIKE, SUMMED];
 
 /// Hosts share a line where all of these that are shown are the same.
-const ALIKE: &[Field<Group>] = fields! {
+static ALIKE: &[Field<Group>] = fields! {
     'P' "partition" "PARTITION" => |it| format!("{}{}", it.queue.name, if it.queue.is_default { "*" } else { "" }),
     'R' "partitionname" "PARTITION" => |it| it.queue.name.clone(),
     'a' "available" "AVAIL" => |it| queue_state(&it.queue).into(),
@@ -147,7 +147,7 @@ const ALIKE: &[Field<Group>] = fields! {
     'H' "timestamp" "TIMESTAMP" => |_| "Unknown".into(),
 };
 
-const SUMMED: &[Field<Group>] = fields! {
+static SUMMED: &[Field<Group>] = fields! {
     'D' "nodes" "NODES" => |it| it.hosts.len().to_string(),
     'N' "nodelist" "NODELIST" => |it| hostlist::compress(it.hosts.iter().map(|host| host.name.as_str())),
     'C' "cpusstate" "CPUS(A/I/O/T)" => |it| slashed(&it.tally(|host| (host.cpus_in_use, host.capacity.cpus))),
@@ -158,7 +158,7 @@ const SUMMED: &[Field<Group>] = fields! {
 pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
     let given = super::parse(OPTIONS, "sinfo [OPTION...]", &words)?;
     super::no_operands(&given)?;
-    let mut session = Session::new()?;
+    let mut session = Session::brief()?;
     columns::iterate(&given, || listing(&Site::read(&mut session)?, &given))
 }
 
@@ -178,6 +178,12 @@ fn usual_format(site: &Site, given: &Given) -> String {
 fn listing(site: &Site, given: &Given) -> Result<String> {
     let format = Format::chosen(FIELDS, given, "SINFO_FORMAT", &usual_format(site, given))?;
     let (names, states) = (job::value(given, "nodes", hostlist::expand)?, given.list("states"));
+    let known = "all idle mixed allocated draining drng drained down resv maint completing unknown";
+    if let Some(state) =
+        states.iter().find(|state| !known.split(' ').any(|own| own.starts_with(&state.to_ascii_lowercase())))
+    {
+        anyhow::bail!("Invalid node state specified: {state}");
+    }
     let is_wanted = |HostRow { name, standing, .. }: &&HostRow| {
         let (long, short) = host_state(standing);
         let is_in = |state: &String| {

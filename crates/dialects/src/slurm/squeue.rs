@@ -52,9 +52,9 @@ const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
 const START: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
 const STEPS: &str = "%.15i %.8j %.9P %.8u %.9M %N";
 
-const FIELDS: Fields<Job> = &[PLAIN, EXPLAINED, DETAILED];
+static FIELDS: Fields<Job> = &[PLAIN, EXPLAINED, DETAILED];
 
-const PLAIN: &[Field<Job>] = fields! {
+static PLAIN: &[Field<Job>] = fields! {
     'i' "jobarrayid stepid" "JOBID" => Job::array_id,
     'A' "jobid" "JOBID" => |job| job.number().to_string(),
     'F' "arrayjobid" "ARRAY_JOB_ID" => |job| job.id.to_string(),
@@ -101,7 +101,7 @@ const PLAIN: &[Field<Job>] = fields! {
 };
 
 /// These need to know why a job waits.
-const EXPLAINED: &[Field<Job>] = fields! {
+static EXPLAINED: &[Field<Job>] = fields! {
     'r' "reason" "REASON" => |job| job.reason.into(),
     'R' "reasonlist" "NODELIST(REASON)" => |job| {
         if [PENDING, FAILED, TIMEOUT, OUT_OF_MEMORY].contains(&job.state) { ["(", job.reason, ")"].concat() } else { job.host().into() }
@@ -110,7 +110,7 @@ const EXPLAINED: &[Field<Job>] = fields! {
     'e' "endtime" "END_TIME" => |job| time_or(job.end(), if job.start().is_some() { "NONE" } else { "N/A" }),
 };
 
-const DETAILED: &[Field<Job>] = fields! {
+static DETAILED: &[Field<Job>] = fields! {
     'Z' "workdir" "WORK_DIR" => |job| job.detail(|details| Some(details.folder.clone())),
     'o' "command" "COMMAND" => |job| job.tag_or("script", "(null)"),
     'a' "account" "ACCOUNT" => |job| job.tag_or("account", "(null)"),
@@ -133,14 +133,15 @@ const DETAILED: &[Field<Job>] = fields! {
     ' ' "restartcnt" "RESTART_COUNT" => |job| job.restarts.to_string(),
 };
 
-const OF_STEPS: Fields<Job> = &[
+static OF_STEPS: Fields<Job> = &[
     fields! { 'i' "stepid" "STEPID" => |job| format!("{}.{}", job.array_id(), job.step.map_or("batch".into(), |step| step.to_string())), },
     PLAIN,
 ];
 
 pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
     let typed = super::parse(OPTIONS, "squeue [OPTION...]", &words)?;
-    let given = OPTIONS.environment("SQUEUE_", &[("USERS", "user"), ("NAMES", "name"), ("FORMAT", "")])?.then(typed);
+    let given = OPTIONS.environment("SQUEUE_", &[("USERS", "user"), ("NAMES", "name"), ("FORMAT", "")])?.beneath(typed);
+    given.refuse_empty(if given.operands.is_empty() { &["jobs", "user"] } else { &["user"] })?;
     // The list may stand apart from its option.
     if !given.has("jobs") && !given.has("steps") {
         super::no_operands(&given)?;
@@ -148,7 +149,7 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
     let lists: Vec<String> =
         given.list("jobs").into_iter().chain(given.operands.iter().map(Bytes::to_string)).collect();
     let ids = all_ids(&lists).map_err(|word| anyhow!("Invalid job id: {word}"))?;
-    let mut session = Session::new()?;
+    let mut session = Session::brief()?;
     columns::iterate(&given, || listing(&mut session, &given, ids.clone()))
 }
 
@@ -189,6 +190,7 @@ fn listing(session: &mut Session, given: &Given, ids: Vec<Target>) -> Result<Str
         jobs.sort_by_key(|job| (job.start().is_none(), job.start()));
     }
     if given.has("array") {
+        records::check_task_count(jobs.iter().map(|job| &job.record))?;
         let split = |job: Job| job.record.split().into_iter().map(move |record| Job { record, ..job });
         jobs = jobs.into_iter().flat_map(split).collect();
     }

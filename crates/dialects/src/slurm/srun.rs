@@ -20,12 +20,27 @@ use crate::{ExitStatus, Failure, script, submission, warn};
 
 pub(super) const IN_OWN_JOB: &str = "srun-in-own-job";
 
+/// Those that stand for options, and that no job sets.
+const INPUT_VARIABLES: [(&str, &str); 6] = [
+    ("SLURM_LABELIO", "label"),
+    ("SRUN_CPUS_PER_TASK", "cpus-per-task"),
+    ("SLURM_PARTITION", "partition"),
+    ("SLURM_TIMELIMIT", "time"),
+    ("SLURM_CONSTRAINT", "constraint"),
+    ("SLURM_KILL_BAD_EXIT", "kill-on-bad-exit"),
+];
+
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn parse(words: &[Bytes]) -> Result<Given> {
     let given = super::parse(job_options::SRUN, "srun [OPTION...] COMMAND [ARG...]", words)?;
+    let mut from_environment = Given::default();
+    for (name, key) in INPUT_VARIABLES {
+        variable(name).into_iter().for_each(|value| from_environment.set(key, value.as_str()));
+    }
+    let given = from_environment.beneath(given);
     ensure!(
         !given.operands.is_empty() || given.has("test-only"),
         Failure(1, "srun: fatal: No command given to execute.".into())
@@ -34,6 +49,9 @@ fn parse(words: &[Bytes]) -> Result<Given> {
         given.operands.iter().all(|word| **word != *b":"),
         Unsupported("a job of several parts".into(), submission::ONE_HOST)
     );
+    for (key, why) in [("wait", "use --kill-on-bad-exit"), ("relative", submission::ONE_HOST)] {
+        ensure!(given.text(key).is_none_or(|number| number == "0"), Unsupported(format!("--{key} above 0"), why));
+    }
     let is_plain = given.text("mpi").is_none_or(|kind| kind == "none")
         || Shape::of(&given)?.tasks.or(inherited_tasks()) <= Some(1);
     ensure!(is_plain, Unsupported("--mpi".into(), "srun serves no PMI, so start MPI programs with mpirun"));
@@ -124,7 +142,7 @@ fn in_foreground(name: &str, typed: Given, (command, has_terminal): (Vec<Bytes>,
         }
         if has_waited {
             tell(format!("job {id} queued and waiting for resources"));
-            foreground::await_start(session, id, drop)?;
+            foreground::await_start(session, id)?;
             if session.ask(|client| client.job(id))?.job()?.row.started_at.is_none() {
                 bail!(Failure(1, format!("{name}: Job allocation {id} has been revoked")));
             }
@@ -200,8 +218,12 @@ fn run_step(given: &Given, enclosure: &Enclosure, is_whole_job: bool) -> Result<
         name: given.get("job-name").cloned(),
         tasks,
         cpus_per_task: if given.has("whole") { most_each } else { cpus_per_task.or(inherited).unwrap_or(1) },
-        gpus: gpus_each.map(|each| each.saturating_mul(tasks)).or(gpus).unwrap_or(0),
-        splits_gpus: gpus_each.is_some(),
+        gpus: gpus_each
+            .map(|each| each.saturating_mul(tasks))
+            .or(gpus)
+            .or(given.text("gres").filter(|list| list.eq_ignore_ascii_case("none")).map(|_| 0)),
+        gpu_variables: &["SLURM_STEP_GPUS"],
+        splits_gpus: gpus_each.is_some() || given.has("ntasks-per-gpu"),
         overlaps: given.has("overlap") || given.has("overcommit"),
         labels: given.has("label"),
         input: match given.text("input").as_deref() {
@@ -230,7 +252,8 @@ fn run_step(given: &Given, enclosure: &Enclosure, is_whole_job: bool) -> Result<
         Invalid(format!("a step runs on its job's host, {host}"))
     );
     let finished = step.run(enclosure).map_err(|error| match error.downcast_ref() {
-        Some(Unstarted::TooLarge(..)) => anyhow::anyhow!("Unable to create step for job {job_id}: More processors requested than permitted\nqyard: {error}"),
+        Some(Unstarted::TooLarge(needed, _)) if needed.contains("GPU") => anyhow::anyhow!("Unable to create step for job {job_id}: Invalid generic resource (gres) specification\nqyard: {error}"),
+Some(Unstarted::TooLarge(..)) => anyhow::anyhow!("Unable to create step for job {job_id}: More processors requested than permitted\nqyard: {error}"),
         Some(Unstarted::Program(name, cause)) => {
             let (code, cause) = (cause.raw_os_error().unwrap_or(1) as u8, cause.to_string());
             let cause = cause.split(" (os error").next().unwrap_or_default();

@@ -62,11 +62,10 @@ pub(super) fn of_allocation(given: &Given, mut environment: Vec<Bytes>, job: &Su
         _ if job.options.memory_bytes.is_some() => own.filled("SLURM_MEM_PER_NODE", "{memory}"),
         _ => {}
     }
-    job.options
-        .gpus
-        .filter(|gpus| *gpus > 0.0)
-        .into_iter()
-        .for_each(|gpus| own.number("SLURM_GPUS_ON_NODE", gpus.ceil()));
+    if let Some(gpus) = job.options.gpus.filter(|gpus| *gpus > 0.0) {
+        own.number("SLURM_GPUS_ON_NODE", gpus.ceil());
+        own.filled("SLURM_JOB_GPUS", "{gpus}");
+    }
     for key in ["gpus", "gpus-per-node", "gpus-per-task", "cpus-per-gpu", "ntasks-per-gpu", "ntasks-per-node"] {
         given.get(key).into_iter().for_each(|text| own.fixed(&variable_for(key), &**text));
     }

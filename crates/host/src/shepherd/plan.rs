@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use qyard_model::shepherd::{AttemptId, Grant};
-use qyard_model::{Bytes, Input, ShepherdId, Stream, UserId};
+use qyard_model::{Bytes, Input, ShepherdId, Stream, UserId, limits};
 
 use super::Spool;
 use super::meter::Meter;
@@ -26,8 +26,6 @@ pub(super) struct Batch {
     program: Rc<Program>,
     script_path: PathBuf,
     host_file_path: PathBuf,
-    /// A name for the folder that a job's first step makes. Its tasks use it in turn.
-    steps_path: Option<PathBuf>,
     taken: u32,
 }
 
@@ -51,7 +49,7 @@ impl Batch {
             grant,
             script_path,
             host_file_path: home.host_file(shepherd),
-            steps_path: None,
+
             taken: 0,
         }
     }
@@ -105,10 +103,8 @@ impl Batch {
         let scratch = folder.as_ref().map(|folder| c_string(folder.0.as_os_str().as_bytes()));
         let scratch_variables =
             scratch.iter().flat_map(|folder| ["TMPDIR", "QYARD_SCRATCH"].map(|name| variable(name, folder.as_bytes())));
-        let steps = self
-            .steps_path
-            .clone()
-            .map_or_else(|| Scratch::new(terms.scratch_root.as_path(), mark, id), |path| Ok(Scratch(path)))?;
+        // Only a name, until the job's first step makes the folder.
+        let steps = Scratch::new(terms.scratch_root.as_path(), mark, id)?;
         let facts = Facts {
             grant: &self.grant,
             id,
@@ -117,12 +113,17 @@ impl Batch {
             scratch: folder.as_ref().map(|folder| &*folder.0),
         };
         if let Some(file) = &particulars.host_file {
-            let content = [&facts.fill(&file.line)[..], b"\n"].concat().repeat(file.times.into());
+            let times = if file.times == 0 {
+                (self.grant.allocation.demand.cpus as usize).min(limits::STEP_TASKS)
+            } else {
+                file.times.into()
+            };
+            let content = [&facts.fill(&file.line)[..], b"\n"].concat().repeat(times);
             self.write_for_job(&self.host_file_path, &content).doing("write", &self.host_file_path)?;
         }
         let own = task_id.into_iter().chain(line).chain([variable("QYARD_STEPS", steps.0.as_os_str().as_bytes())]);
         let more_environment = own.chain(scratch_variables).chain(facts.variables()).collect();
-        self.steps_path = Some(steps.0.clone());
+
         let meter = Meter::new(&self.grant, (mark, used), folder.into_iter().chain([steps]).collect())?;
         let (cgroups, program) = (meter.confinement.entrances(), self.program.clone());
         self.taken += 1;

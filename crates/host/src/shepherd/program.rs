@@ -1,6 +1,5 @@
 //! From a grant to the programs that run for it: the job's own, and its queue's hooks.
 
-use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -83,15 +82,12 @@ pub(super) fn of_job(grant: &Grant, script: &Path) -> Program {
         replaced.extend(["CUDA_VISIBLE_DEVICES=", "CUDA_DEVICE_ORDER="]);
     }
     // Named, so that they are not passed on to the jobs that this one submits.
-    let filled: BTreeSet<&[u8]> = variables::templates(grant).map(|(name, _)| name).collect();
+    let filled: Vec<&[u8]> = variables::templates(grant).map(|(name, _)| name).collect();
     if !filled.is_empty() {
-        environment.push(variable("QYARD_FILLED", Vec::from_iter(filled.iter().copied()).join(&b' ')));
+        environment.push(variable("QYARD_FILLED", filled.join(&b' ')));
         replaced.push(FILL_PREFIX);
     }
-    let is_kept = |entry: &&[u8]| {
-        !replaced.iter().any(|name| entry.starts_with(name.as_bytes()))
-            && entry.split(|byte| *byte == b'=').next().is_none_or(|name| !filled.contains(name))
-    };
+    let is_kept = |entry: &&[u8]| !replaced.iter().any(|name| entry.starts_with(name.as_bytes()));
     environment.extend(launch.environment.entries().filter(is_kept).map(c_string));
 
     let arguments = arguments(grant, script);

@@ -26,7 +26,10 @@ pub(super) fn templates(grant: &Grant) -> impl Iterator<Item = (&[u8], &[u8])> {
     entries.into_iter().flatten().filter_map(|entry| {
         let entry = entry.strip_prefix(FILL_PREFIX.as_bytes())?;
         let (name, rest) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
-        Some((name, &rest[1..]))
+        // What the job is given by qyard stands.
+        let is_given = (name == b"TMPDIR" && grant.launch.spec.scratch)
+            || (name.starts_with(b"CUDA_") && grant.terms.visible_gpus.is_some());
+        (!is_given).then(|| (name, &rest[1..]))
     })
 }
 
@@ -38,6 +41,16 @@ impl Facts<'_> {
         Some(match name {
             "queue" => terms.queue.as_str().into(),
             "cpus" => number(self.grant.allocation.demand.cpus.into()),
+            "gpus" => self
+                .grant
+                .allocation
+                .gpus
+                .iter()
+                .map(|gpu| gpu.index.to_string())
+                .collect::<Vec<_>>()
+                .join(",")
+                .as_str()
+                .into(),
             "memory" => number(self.grant.allocation.demand.extras().memory_bytes >> 20),
             "attempt" => number(self.id.attempt.into()),
             "restarts" => number(self.id.attempt.saturating_sub(1).into()),

@@ -113,16 +113,16 @@ impl JobOptions {
             };
         }
         let gpu_model = if self.gpus.is_some() { self.gpu_model } else { base.gpu_model };
-        let memory_limit = self.memory_limit.or(base.memory_limit.filter(|_| self.memory_bytes.is_none()));
+        let warns_of_time_only = self.warns_of_time_only.or(base.warns_of_time_only.filter(|_| self.warning.is_none()));
         let merges = self.merges.or(base.merges.filter(|_| self.error.is_none()));
         let after = base.after.into_iter().chain(self.after).reduce(|base, own| [base, own].concat());
         merged! {
             either: name priority cpus memory_bytes gpus warning time_limit_seconds start_at retries at_once folder
-                output error mail mail_to on_end requeue_on input_file appends warned warns_of_time_only end_signal
+                output error mail mail_to on_end requeue_on input_file appends warned memory_limit end_signal
                 stop_signal host_file;
             both: resources classes limits environment stage_in stage_out landmarks not_classes requests after_names tags;
             any: pin scratch;
-            gpu_model, memory_limit, merges, after
+            gpu_model, warns_of_time_only, merges, after
         }
     }
 
@@ -210,10 +210,10 @@ impl JobOptions {
         Ok(Particulars {
             input_file: self.input_file.clone().or(base.input_file),
             appends: self.appends.unwrap_or(base.appends),
-            merges: self.merges.unwrap_or(base.merges),
-            memory_limit: self.memory_limit.or(base.memory_limit.filter(|_| self.memory_bytes.is_none())),
+            merges: self.merges.unwrap_or(base.merges && self.error.is_none()),
+            memory_limit: self.memory_limit.or(base.memory_limit),
             warned: self.warned.or(base.warned),
-            warns_of_time_only: self.warns_of_time_only.unwrap_or(base.warns_of_time_only),
+            warns_of_time_only: self.warns_of_time_only.unwrap_or(base.warns_of_time_only && self.warning.is_none()),
             end_signal: self.end_signal.or(base.end_signal),
             stop_signal: self.stop_signal.or(base.stop_signal),
             host_file: self.host_file.clone().or(base.host_file),

@@ -52,7 +52,10 @@ pub struct JobDetail<'a> {
     pub folder: Bytes,
     pub array: Option<Indices>,
     pub at_once: Option<u32>,
+    /// What it is held to, or else what it books.
     pub memory_bytes: Option<u64>,
+    #[serde(default)]
+    pub booked_memory_bytes: u64,
     pub gpus: f64,
     pub gpu_model: Option<String>,
     /// Those that its running tasks have.

@@ -13,8 +13,12 @@ use crate::submission::bounds;
 use crate::{ExitStatus, Failure, print};
 
 /// As `-l` had them, or else what a job that came another way has.
-pub(super) fn requests(job: &Record, tag: &str) -> Vec<(String, String)> {
-    let own = [("h_rt", job.time_limit_seconds), ("h_vmem", Some(job.memory_bytes as f64)), ("gpu", Some(job.gpus))];
+pub(crate) fn requests(job: &Record, tag: &str) -> Vec<(String, String)> {
+    let own = [
+        ("h_rt", job.time_limit_seconds),
+        ("h_vmem", Some((job.memory_bytes / u64::from(job.cpus.max(1))) as f64)),
+        ("gpu", Some(job.gpus)),
+    ];
     let own = own
         .into_iter()
         .filter(|_| tag == "resources" && job.details.is_some())
@@ -31,6 +35,11 @@ pub(super) fn requests(job: &Record, tag: &str) -> Vec<(String, String)> {
             (name.clone(), limit.filter(|_| name == "h_rt").map_or(value, |seconds| seconds.to_string()))
         })
         .collect()
+}
+
+pub(crate) fn mail_letters(details: &qyard_model::api::Details) -> String {
+    let letters = [(MailEvent::Fail, 'a'), (MailEvent::Start, 'b'), (MailEvent::End, 'e')];
+    letters.into_iter().filter(|(event, _)| details.mail.contains(event)).map(|(_, letter)| letter).collect()
 }
 
 pub(super) fn predecessors(job: &Record) -> Option<String> {
@@ -100,9 +109,6 @@ fn facts(job: &Record) -> Vec<(&'static str, &'static str, String)> {
             .map(|(name, value)| format!("{name}={value}"))
             .reduce(|list, next| format!("{list},{next}"))
     };
-    let letters = [(MailEvent::Fail, 'a'), (MailEvent::Start, 'b'), (MailEvent::End, 'e')]
-        .into_iter()
-        .filter(|(event, _)| details.mail.contains(event));
     let is_merged = details.output.is_some() && details.output == details.error;
     let facts = [
         ("job_number", "JB_job_number", Some(job.id.to_string())),
@@ -119,11 +125,7 @@ fn facts(job: &Record) -> Vec<(&'static str, &'static str, String)> {
         ("merge", "", is_merged.then(|| "y".into())),
         ("hard resource_list", "", list("resources")),
         ("soft resource_list", "", list("soft-resources")),
-        (
-            "mail_options",
-            "",
-            Some(letters.map(|(_, letter)| letter).collect::<String>()).filter(|letters| !letters.is_empty()),
-        ),
+        ("mail_options", "", Some(mail_letters(details)).filter(|letters| !letters.is_empty())),
         ("mail_list", "", details.mail_to.clone().or(tag("mail-user"))),
         ("notify", "", Some(if job.tag("notify").is_some() { "TRUE" } else { "FALSE" }.into())),
         ("job_name", "JB_job_name", Some(job.name.clone())),

@@ -16,6 +16,7 @@ use crate::records::{self, RecordExt};
 use crate::site::Site;
 use crate::values::{iso_time, push_padded};
 use crate::{ExitStatus, Failure, print};
+pub(super) use detail::{mail_letters, requests};
 pub(super) use queues::instances;
 
 const OPTIONS: Table = Table(
@@ -63,7 +64,8 @@ fn is_in(states: &str, record: &Record) -> bool {
 
 /// The caller's by default. Those that run come first, and those that are held last.
 pub(super) fn jobs(session: &mut Session, given: &Given, everybody_by_default: bool) -> Result<Vec<Record>> {
-    let (users, states) = (given.list("u"), given.text("s"));
+    let (users, states) = (super::picks::users(given), given.text("s"));
+    given.check_letters("g", "cdt")?;
     if let Some(states) = states.as_ref().filter(|states| states.contains(|c| !"prszhuodja".contains(c))) {
         bail!("invalid option argument \"-s {states}\"");
     }
@@ -80,6 +82,7 @@ pub(super) fn jobs(session: &mut Session, given: &Given, everybody_by_default: b
             && states.as_ref().is_none_or(|states| is_in(states, job))
     });
     if given.list("g").concat().contains('d') {
+        records::check_task_count(jobs.iter())?;
         jobs = jobs.into_iter().flat_map(Record::split).collect();
     }
     jobs.sort_by_key(|job| (job.is_pending(), standing::state(job) == "hqw", Reverse(job.priority)));
@@ -87,7 +90,7 @@ pub(super) fn jobs(session: &mut Session, given: &Given, everybody_by_default: b
 }
 
 pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
-    let (given, mut session) = (super::parse(OPTIONS, "qstat [OPTION...]", &words)?, Session::new()?);
+    let (given, mut session) = (super::parse(OPTIONS, "qstat [OPTION...]", &words)?, Session::brief()?);
     if given.has("j") {
         return detail::main(&mut session, &given);
     }

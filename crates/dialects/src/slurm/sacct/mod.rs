@@ -2,6 +2,7 @@
 
 mod rows;
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -78,6 +79,7 @@ fn field_names(given: &Given) -> String {
 pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
     let mut given = super::parse(OPTIONS, "sacct [OPTION...]", &words)?;
     super::no_operands(&given)?;
+    given.refuse_empty(&["jobs", "user"])?;
     if given.has("helpformat") {
         return print(all_fields().map(|field| format!("{}\n", field.0)).collect::<String>());
     }
@@ -92,9 +94,8 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
     });
     let named = named.collect::<Result<Vec<_>, _>>()?;
     let ids: Vec<_> = named.iter().flat_map(|(ids, _)| ids.clone()).collect();
-    // Steps are picked only if every id names one.
-    let steps: Option<Vec<_>> =
-        named.iter().map(|(_, step)| *step).collect::<Option<_>>().filter(|steps: &Vec<_>| !steps.is_empty());
+    let mut steps = HashMap::<_, Vec<_>>::new();
+    named.iter().for_each(|(ids, step)| ids.iter().for_each(|id| steps.entry(id.to_string()).or_default().push(*step)));
     let states = given.text("state").map(|list| standing::states("sacct", &list)).transpose()?;
     let moment = |key| job::value(&given, key, |text| values::moment(text, true));
     let (since, until) = (moment("starttime")?, moment("endtime")?);
@@ -115,7 +116,7 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
         steps: has_steps || names.to_ascii_lowercase().contains("derived"),
     };
     let text = records::fold(
-        &mut Session::new()?,
+        &mut Session::brief()?,
         query,
         || sheet.header(&given),
         |text, record| {
@@ -129,8 +130,12 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
             {
                 let all =
                     Step::batch(&job).into_iter().chain(job.course().steps.iter().map(|step| Step::of(&job, step)));
-                let shown = all.filter(|step| has_steps && steps.as_ref().is_none_or(|steps| steps.contains(&step.id)));
-                let own = steps.is_none().then(|| row(None));
+                // `None` among them stands for the job with all its steps.
+                let names = [job.id.to_string(), job.number().to_string(), job.array_id()];
+                let picked: Vec<_> = names.iter().filter_map(|name| steps.get(name)).flatten().collect();
+                let is_whole = picked.is_empty() || picked.contains(&&None);
+                let shown = all.filter(|step| has_steps && (is_whole || picked.contains(&&Some(step.id))));
+                let own = is_whole.then(|| row(None));
                 own.into_iter()
                     .chain(shown.map(Some).map(row))
                     .for_each(|row| sheet.add(text, values.iter().map(|value| value(&row))));

@@ -3,6 +3,8 @@
 mod show;
 mod update;
 
+use std::collections::HashSet;
+
 use anyhow::{Result, bail};
 use qyard_frontend::Session;
 use qyard_model::api::{Action, RecordQuery, Retry, Selection};
@@ -47,8 +49,10 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
     let Some((command, rest)) = given.operands.split_first() else {
         bail!(Unsupported("the interactive mode".into(), "give a command"))
     };
-    let (command, mut session) = (command.to_string(), Session::new()?);
-    let known = "show hold holdu uhold release requeue requeuehold suspend resume update write ping version";
+    let (command, mut session) = (command.to_string(), Session::brief()?);
+    let known = "show update hold holdu uhold release requeue requeuehold suspend resume write ping version";
+    given.refuse_empty(&[])?;
+    anyhow::ensure!(!["r", "re", "s"].contains(&command.as_str()), Failure(1, format!("invalid keyword: {command}")));
     match keyword(&command, known) {
         Some("show") => show::main(&mut session, rest, given.has("oneliner")),
         Some("update") => update::main(&mut session, rest),
@@ -69,28 +73,41 @@ pub(super) fn main(words: Vec<Bytes>) -> Result<ExitStatus> {
 }
 
 /// By id, or the caller's by `name=`. What names nothing is told of, and makes the status 1.
-fn find(session: &mut Session, words: &[String]) -> Result<(Vec<Job>, ExitStatus)> {
-    let (mut jobs, mut status) = (Vec::new(), 0);
+/// Finished tasks are left out, unless `has_finished` or the job has no others.
+fn find(session: &mut Session, words: &[String], has_finished: bool) -> Result<(Vec<Job>, ExitStatus)> {
+    let query = |jobs, ended_since| RecordQuery { jobs, ended_since, details: true, steps: false };
+    let (mut ids, mut found) = (Vec::new(), Vec::new());
     for word in words.iter().flat_map(|list| split_list(list)) {
         let (key, value) = word.split_once('=').unwrap_or(("jobid", word));
-        let query = match values::ids(value).filter(|_| !key.to_ascii_lowercase().ends_with("name")) {
-            Some((ids, _)) => {
-                RecordQuery { jobs: records::of_ids(ids), ended_since: EVER, details: true, steps: false }
-            }
-            None => {
+        match (keyword(key, "jobid jobname name"), values::ids(value)) {
+            (Some("jobid"), Some((named, None))) => ids.extend(named),
+            (Some("jobname" | "name"), _) => {
                 let jobs =
                     Selection { all: true, name: Some(super::job::only_name(&value.into())), ..Selection::default() };
-                RecordQuery { jobs, details: true, ..RecordQuery::default() }
+                let named = records::fetch(session, query(jobs, None))?;
+                anyhow::ensure!(!named.is_empty(), Failure(1, format!("Invalid job id specified for job {value}")));
+                found.extend(named);
             }
-        };
-        let found = records::fetch(session, query)?;
-        if found.is_empty() {
-            warn(format_args!("Invalid job id specified for job {value}"));
+            _ => bail!(Failure(1, format!("Invalid job id specified for job {word}"))),
+        }
+    }
+    anyhow::ensure!(!ids.is_empty() || !found.is_empty(), "No job identification provided");
+    let mut fetch = |ids: Vec<Target>, ended_since| {
+        if ids.is_empty() { Ok(Vec::new()) } else { records::fetch(session, query(records::of_ids(ids), ended_since)) }
+    };
+    found.extend(fetch(ids.clone(), EVER.filter(|_| has_finished))?);
+    // Those that have not come up under their own id may have ended, or be the numbers of tasks.
+    let seen: HashSet<_> = found.iter().map(|record| record.id.to_string()).collect();
+    let mut status = 0;
+    for id in ids.into_iter().filter(|id| !seen.contains(&Target { indices: None, ..*id }.to_string())) {
+        let rest = fetch(vec![id], EVER)?;
+        if rest.is_empty() {
+            warn(format_args!("Invalid job id specified for job {id}"));
             status = 1;
         }
-        jobs.extend(found.into_iter().map(Job::from));
+        found.extend(rest.into_iter().filter(|record| !seen.contains(&record.id.to_string())));
     }
-    Ok((jobs, status))
+    Ok((found.into_iter().map(Job::from).collect(), status))
 }
 
 fn carry_out(session: &mut Session, ids: Vec<Target>, action: Action) -> Result<ExitStatus> {
@@ -104,7 +121,8 @@ fn carry_out(session: &mut Session, ids: Vec<Target>, action: Action) -> Result<
 
 fn steer(session: &mut Session, deed: &str, words: &[Bytes]) -> Result<ExitStatus> {
     anyhow::ensure!(!words.is_empty(), Failure(1, format!("too few arguments for keyword:{deed}")));
-    let (jobs, mut status) = find(session, &words.iter().map(Bytes::to_string).collect::<Vec<_>>())?;
+    let (jobs, mut status) =
+        find(session, &words.iter().map(Bytes::to_string).collect::<Vec<_>>(), deed.starts_with("requeue"))?;
     let mut complain = |what: &str, job: &Job| {
         warn(format_args!("{what} for job {}", job.id));
         status = 1;

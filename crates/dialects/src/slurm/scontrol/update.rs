@@ -1,5 +1,7 @@
 //! `scontrol update`.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, anyhow, bail};
 use bstr::ByteSlice;
 use qyard_frontend::Session;
@@ -13,7 +15,7 @@ use crate::records::RecordExt;
 use crate::site::set_queue;
 use crate::slurm::standing::Job;
 use crate::slurm::{hostlist, job, values};
-use crate::values::number;
+use crate::values::{number, split_list};
 
 /// The keys of a job that mean what an option of `sbatch` does.
 const AS_OPTIONS: [(&str, &str); 25] = [
@@ -92,11 +94,15 @@ pub(super) fn main(session: &mut Session, words: &[Bytes]) -> Result<ExitStatus>
 }
 
 fn update_jobs(session: &mut Session, ids: String, pairs: Vec<(String, Bytes)>) -> Result<ExitStatus> {
-    let is_part = ids.contains('_');
-    let (jobs, mut status) = find(session, &[ids])?;
+    let whole: HashSet<String> = split_list(&ids).map(Into::into).collect();
+    let (jobs, mut status) = find(session, &[ids], false)?;
     for tasks in jobs.chunk_by(|a, b| a.id == b.id) {
         // Naming tasks, which the daemon refuses, is better than changing more than was meant.
-        let ids = if is_part { tasks.iter().flat_map(|job| job.targets()).collect() } else { vec![tasks[0].id] };
+        let ids = if !whole.contains(&tasks[0].id.to_string()) {
+            tasks.iter().flat_map(|job| job.targets()).collect()
+        } else {
+            vec![tasks[0].id]
+        };
         for action in actions(session, &tasks[0], &pairs)? {
             status = status.max(carry_out(session, ids.clone(), action)?);
         }
@@ -106,6 +112,10 @@ fn update_jobs(session: &mut Session, ids: String, pairs: Vec<(String, Bytes)>) 
 
 fn actions(session: &mut Session, job: &Job, pairs: &[(String, Bytes)]) -> Result<Vec<Action>> {
     let (mut given, mut more, mut actions) = (Given::default(), JobOptions::default(), Vec::new());
+    // Either factor of its CPUs leaves the other as it is.
+    if pairs.iter().any(|(key, _)| key == "numtasks" || key == "cpuspertask") {
+        ["ntasks", "cpus-per-task"].into_iter().for_each(|key| given.set(key, job.tag_or(key, "1").as_str()));
+    }
     for (key, value) in pairs {
         let text = value.to_string();
         let invalid = || anyhow!("Invalid value for {key}: {text}");
@@ -125,21 +135,39 @@ fn actions(session: &mut Session, job: &Job, pairs: &[(String, Bytes)]) -> Resul
                 );
             }
             ("priority", _) if text == "0" => actions.push(Action::Hold),
-            (_, Some((_, option))) => given.set(option, value.clone()),
+            ("features" | "excnodelist" | "reqnodelist" | "licenses" | "gres", _) if text.is_empty() => {
+                bail!(Unsupported(format!("clearing {key}"), "submit the job again"))
+            }
+            (_, Some((_, option))) => {
+                given.set(option, value.clone());
+                actions.extend(
+                    (key == "priority" && job.record.state == qyard_model::State::Held).then_some(Action::Release),
+                );
+            }
             ("partition", _) => actions.push(Action::Move(text)),
             ("arraytaskthrottle", _) => more.at_once = Some(number(&text).ok_or_else(invalid)?),
             ("minmemorycpu", _) => {
                 more.memory_bytes = Some(values::memory(&text).ok_or_else(invalid)?.saturating_mul(job.cpus.into()))
             }
-            ("requeue", _) => _ = more.tags.insert(key.clone(), if text == "0" { "no" } else { "" }.into()),
+            ("requeue", _) => {
+                more.tags.insert(key.clone(), if text == "0" { "no" } else { "" }.into());
+                more.requeue_on = job
+                    .details
+                    .as_ref()
+                    .map(|details| qyard_model::RequeueOn { loss: text != "0", ..details.requeue_on });
+            }
             ("account" | "comment" | "qos" | "wckey", _) => _ = more.tags.insert(key.clone(), value.clone()),
             _ => bail!(Unsupported(format!("updating {key}"), "a job here has no such setting")),
         }
     }
     let options = more.over(job::wishes(&given, session, job.tasks.is_some())?.options);
+    // A count of 1 has no tag, so the old one has to go.
+    let stale =
+        ["ntasks", "cpus-per-task"].into_iter().filter(|key| given.has(key)).map(|key| (key.into(), Bytes::default()));
+    let options = options.over(JobOptions { tags: stale.collect(), ..JobOptions::default() });
     // A new file for the output leaves the errors where they go.
     let merges = options.error.is_some().then_some(false);
     let options = JobOptions { merges, ..options };
-    actions.extend((options != JobOptions::default()).then(|| Action::Modify(Box::new(options))));
+    actions.splice(..0, (options != JobOptions::default()).then(|| Action::Modify(Box::new(options))));
     Ok(actions)
 }

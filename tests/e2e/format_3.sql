@@ -1,0 +1,22 @@
+-- A store as qyard 0.3.0 left it, after its host had headed a cluster: one finished job, and two that wait.
+INSERT INTO "blobs" VALUES(1,0,X'9D6D656B87048EDFB30B20723C10B5F0D58EF6908493FD284C362544D0CCDBEB',X'504154483D2F746D702F76332F62696E3A2F7573722F62696E3A2F62696E005057443D2F0051594152445F484F4D453D2F746D702F76332F730053484C564C3D31005F3D2F746D702F76332F62696E2F717961726400');
+INSERT INTO "blobs" VALUES(2,0,X'9376CBB5D6B676CF28801B8CF450A0B9489DD8C4C84281C472FFDACD6DB7F877',X'6563686F2066726F6D2061207363726970740A');
+INSERT INTO "bookings" VALUES(1,'{"demand":{"cpus":1,"extras":null},"gpus":[],"cores":[]}');
+INSERT INTO "dependencies" VALUES(3,2,-1,'succeeded',0);
+INSERT INTO "endings" VALUES(1,0,1,0,0,'failed',1,NULL,NULL,'shepherd',1799087601803698,1799087601804916,1190,947,3756032,0,0,NULL,NULL,0);
+INSERT INTO "events" VALUES(2,1,1799087601817670,'held',NULL,NULL,NULL);
+INSERT INTO "fences" VALUES(0,1099511627776);
+INSERT INTO "hosts" VALUES(0,5498137200334131350,'{"cpus":2,"cores":[0,1],"memory_bytes":25272467456,"gpus":[],"resources":{},"classes":[]}');
+INSERT INTO "jobs" VALUES(1,0,5160722862758634173,1799087601797741,1,0,1,NULL,NULL,NULL,0,NULL,'failed',NULL,0,0,0,0,0,0,1,0,1799087601803698,1799087601804916,1,NULL,NULL,0,X'66616C7365','false',0,0,0,0);
+INSERT INTO "jobs" VALUES(2,0,6699047443654446994,1799087601817670,1,0,1,NULL,3600000000,NULL,0,NULL,'held',NULL,0,2,0,0,0,0,0,0,NULL,NULL,NULL,NULL,NULL,1,X'6563686F','echo $QYARD_TASK_ID',0,0,0,0);
+INSERT INTO "jobs" VALUES(3,0,7235746145273538580,1799087601831794,1,0,1,NULL,NULL,NULL,0,NULL,'waiting','dependency',0,0,1,0,0,0,0,0,NULL,NULL,NULL,NULL,NULL,0,X'737464696E','echo from a script',0,0,0,0);
+INSERT INTO "meta" VALUES('boot_id','8adb3d22-5167-4b8f-b5d9-34c4b73baf66');
+INSERT INTO "meta" VALUES('cluster','{"joined":null,"names":{"3067744724":"old"}}');
+INSERT INTO "meta" VALUES('config','{"document":{"site":{"host.cpus":"2","keep":"36500d"},"queues":{"batch":{},"cluster":{"hosts":"all"}},"complexes":{}},"overlay":{},"host_name":null,"queue_names":["batch","cluster"],"is_shared":false}');
+INSERT INTO "meta" VALUES('incarnation','5498137200334131350 10248204-1799087601717488346');
+INSERT INTO "meta" VALUES('queue_names','["batch","cluster"]');
+INSERT INTO "spans" VALUES(2,1,0,1,0,'held',NULL,NULL);
+INSERT INTO "spans" VALUES(3,0,0,1,0,'queued',NULL,NULL);
+INSERT INTO "specs" VALUES(1,'0:66442b96cc8d0a42a53f08ae30eca','{"command":["false"],"script_at":null,"folder":"/","umask":18,"name":"false","input":null,"output":null,"error":null,"array":null,"has_lines":false,"limits":{},"warning":null,"scratch":false,"asked":{},"has_default_shell":false,"mail_to":null,"on_end":null,"travel":null}',1,NULL);
+INSERT INTO "specs" VALUES(2,'0:66442b96d171abe93152728da722d','{"command":["/bin/bash","-c","echo $QYARD_TASK_ID"],"script_at":null,"folder":"/","umask":18,"name":"echo","input":null,"output":null,"error":null,"array":"3-4","has_lines":false,"limits":{},"warning":{"signal":10,"seconds_before":60},"scratch":false,"asked":{"time":3600000},"has_default_shell":true,"mail_to":null,"on_end":null,"travel":null}',1,NULL);
+INSERT INTO "specs" VALUES(3,'0:66442b96d4e2b29f617ed9ab3f66a','{"command":["/bin/bash"],"script_at":1,"folder":"/","umask":18,"name":"stdin","input":null,"output":null,"error":null,"array":null,"has_lines":false,"limits":{},"warning":null,"scratch":false,"asked":{},"has_default_shell":true,"mail_to":null,"on_end":null,"travel":null}',1,2);
