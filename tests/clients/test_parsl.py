@@ -7,9 +7,11 @@ from parsl.jobs.states import JobState
 from parsl.launchers import SrunLauncher
 from parsl.providers import GridEngineProvider, SlurmProvider
 
+# Workers import the module that an app was defined in.
+BLOCK = {"walltime": "00:10:00", "max_blocks": 1, "worker_init": f"export PYTHONPATH={os.path.dirname(__file__)}"}
 PROVIDERS = {
-    "slurm": lambda: SlurmProvider("batch", launcher=SrunLauncher(), walltime="00:10:00", max_blocks=1),
-    "grid-engine": lambda: GridEngineProvider(queue="batch", walltime="00:10:00", max_blocks=1),
+    "slurm": lambda: SlurmProvider("batch", launcher=SrunLauncher(), **BLOCK),
+    "grid-engine": lambda: GridEngineProvider(queue="batch", **BLOCK),
 }
 
 

@@ -31,7 +31,7 @@ fn what_nextflow_sends_works() {
     yard.write("many.run", format!("{header}#SBATCH --array 0-2\n#SBATCH --mem-per-cpu 100M\n#SBATCH -o /dev/null\n[ $SLURM_ARRAY_TASK_ID = 0 ] || sleep 600\n"));
     assert_eq!(yard.ok("sbatch one.run; sbatch < many.run"), "Submitted batch job 1\nSubmitted batch job 2");
     let status = "squeue --noheader -o '%i %t' -t all";
-    until("a task is done", || yard.ok(&format!("{status} -p batch -u $(id -u)")) == "2_2 PD\n1 R\n2_1 R\n2_0 CD");
+    until("a task is done", || yard.ok(&format!("{status} -p batch -u $(id -u)")) == "2_0 CD\n2_2 PD\n1 R\n2_1 R");
     yard.sees("work dir/.command.log", "up");
     yard.ok("scancel 1 2_1 2_2");
     until("all have ended", || yard.ok(&format!("{status} --only-job-state")) == "1 CA\n2_1 CA\n2_2 CA\n2_0 CD");

@@ -9,7 +9,7 @@ use super::values::{format_indices, format_memory};
 use crate::records::RecordExt;
 use crate::values::split_list;
 
-/// In the order in which `squeue` sorts them.
+/// Ordered by code, as `squeue` sorts them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct JobState {
     pub(super) code: &'static str,
