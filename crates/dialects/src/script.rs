@@ -48,7 +48,7 @@ fn is_comment(line: &[u8]) -> bool {
 
 impl Directives<'_> {
     /// `#sbatch is neat` is only a comment.
-    fn options_on<'a>(self, line: &'a [u8]) -> Option<&'a [u8]> {
+    fn options_on(self, line: &[u8]) -> Option<&[u8]> {
         let (prefix, rest) = line.split_at_checked(self.prefix.len())?;
         let is_exact =
             prefix == self.prefix && rest.first().is_some_and(|byte| byte.is_ascii_whitespace() || !byte.is_ascii());

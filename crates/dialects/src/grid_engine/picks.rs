@@ -120,7 +120,8 @@ pub(super) fn look_up(
             let of_job = |records: &[Record]| {
                 // Where the job's own tasks are as far apart, the bounds say it all.
                 let is_aligned = |stride: &Stride| {
-                    stride.first % step == first % step && (stride.step % step == 0 || stride.first == stride.last)
+                    stride.first % step == first % step
+                        && (stride.step.is_multiple_of(step) || stride.first == stride.last)
                 };
                 match records.iter().flat_map(Record::strides).all(is_aligned) {
                     true => vec![Target { indices: Some((first, last)), ..records[0].id }],

@@ -112,7 +112,7 @@ fn alter(
     }
     options
         .environment
-        .splice(..0, given.has("V").then(|| surroundings::environment(session.home())).unwrap_or_default());
+        .splice(..0, if given.has("V") { surroundings::environment(session.home()) } else { Default::default() });
     qyard_frontend::prepare_for_travel(session.home(), &mut options)?;
     let change = (options != JobOptions::default()).then(|| Action::Modify(Box::new(options)));
     for action in change.into_iter().chain(queue.map(Action::Move)) {
