@@ -213,6 +213,10 @@ fn a_cluster_has_partitions_nodes_and_steps() {
     );
     assert_eq!(hosts.ok("echo in | srun -w b sh -c 'cat; echo $SLURM_JOB_NODELIST'"), "in\nb");
     hosts.ok(&format!("sbatch -w b {GATED}"));
+    assert_eq!(
+        hosts.ok("squeue -h -n wrap -o '%n %f'; scontrol show job | grep -o 'ReqNodeList=b' | uniq"),
+        "b (null)\nReqNodeList=b"
+    );
     hosts.reaches("3", "running");
     hosts.ok("scontrol requeuehold 3; scontrol update nodename=b state=drain reason=repairs");
     hosts.reaches("3", "held");

@@ -174,6 +174,8 @@ fn set_resources(job: &mut JobOptions, given: &Given, queue: Option<&str>, sessi
 fn set_hosts(job: &mut JobOptions, given: &Given, session: &mut Session) -> Result<()> {
     let hosts = value(given, "nodelist", hostlist::expand)?.unwrap_or_default();
     ensure!(hosts.len() <= 1, Unsupported("--nodelist with several hosts".into(), ONE_HOST));
+    // The host is a class like any other, so only the tag tells it from the features.
+    job.tags.extend(hosts.first().map(|host| ("nodelist".into(), host.as_str().into())));
     job.classes.extend(hosts);
     job.not_classes.extend(value(given, "exclude", hostlist::expand)?.unwrap_or_default());
     let constraint = given.text("constraint").unwrap_or_default();

@@ -248,7 +248,8 @@ impl Job {
     }
 
     pub(super) fn features(&self) -> String {
-        self.detail(|details| Some(Vec::from_iter(details.classes.iter().cloned()).join("&")))
+        let host = self.tag_or("nodelist", "");
+        self.detail(|details| Some(Vec::from_iter(details.classes.iter().filter(|it| **it != host).cloned()).join("&")))
     }
 
     pub(super) fn excluded(&self) -> String {

@@ -158,7 +158,8 @@ fn job(job: &Job) -> String {
         format!("StartTime={start} EndTime={end} Deadline=N/A\n"),
         format!("Partition={}\n", job.queue),
         format!(
-            "ReqNodeList=(null) ExcNodeList={}\n",
+            "ReqNodeList={} ExcNodeList={}\n",
+            job.tag_or("nodelist", "(null)"),
             Some(job.excluded()).filter(|list| !list.is_empty()).unwrap_or("(null)".into())
         ),
         format!("NodeList={}\n", job.host()),
