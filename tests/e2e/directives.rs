@@ -121,8 +121,14 @@ fn an_unknown_name_is_refused_with_the_command_that_makes_it_work() {
             "its resources are: matlab; `qyard config set alias.lic_ml=",
             "qyard config set alias.lic_ml=resource.matlab",
         ),
-        ("qsub -l tmem=2G -b y true", "`qyard config set alias.tmem=none`", "qyard config set alias.tmem=memory"),
+        (
+            "qsub -l tmem=2G -b y true",
+            "there are: matlab; `qyard config set alias.tmem=memory`",
+            "qyard config set alias.tmem=memory",
+        ),
         ("qsub -l highp -b y true", "unknown resource \"highp\"", "qyard config set alias.highp=none"),
+        ("qsub -l d_rt=1:00:00 -b y true", "alias.d_rt=time`", "qyard config set alias.d_rt=time"),
+        ("qsub -l os=el9 -b y true", "alias.os=none` has", "qyard config set alias.os=none"),
     ];
     for (submit, words, remedy) in cases {
         yard.says(submit, 1, words);

@@ -52,11 +52,8 @@ impl Config {
             let is_wish = ["", "true", "yes", "y"].iter().any(|word| value.eq_ignore_ascii_case(word));
             let shown = printable(format!("{name}={value}").as_bytes()).into_owned();
             let about = |refusal: Refusal| Refusal::invalid(format!("cannot ask for {shown}: {refusal}"));
-            let count = || {
-                let advice =
-                    format!("a resource is a count; `qyard config set {PREFIX}{name}=none` has it only recorded");
-                if is_wish { Ok(1) } else { value.parse::<u32>().map_err(|_| about(Refusal::invalid(advice))) }
-            };
+            let count =
+                || if is_wish { Ok(1) } else { value.parse::<u32>().map_err(|_| about(self.no_count(&name, &value))) };
             let own = if is_wish { Alias::Class } else { Alias::Resource }(check_label(&name).map_err(about)?);
             match alias(&name).unwrap_or(&own) {
                 Alias::Cpus => options.cpus = Some(count()?),
@@ -73,6 +70,21 @@ impl Config {
             }
         }
         Ok(())
+    }
+
+    /// Such a value is most often another site's name for memory or time.
+    fn no_count(&self, name: &str, value: &str) -> Refusal {
+        let known: Vec<_> =
+            self.host.resources.keys().chain(self.cluster.resources.keys()).map(String::as_str).collect();
+        let known =
+            if known.is_empty() { "none is declared".into() } else { format!("there are: {}", known.join(", ")) };
+        let likely = [("memory", parse_size(value).is_ok()), ("time", parse_duration(value).is_ok())];
+        let command = format!("`qyard config set {PREFIX}{name}");
+        let advice = match likely.iter().find(|(_, fits)| *fits) {
+            Some((meaning, _)) => format!("{command}={meaning}` makes it mean that, and `=none`"),
+            None => format!("{command}=none`"),
+        };
+        Refusal::invalid(format!("a resource is a count, and {known}; {advice} has it only recorded"))
     }
 
     /// As `find_queue`, with the way to make a foreign script's name work.
