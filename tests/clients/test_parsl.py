@@ -8,7 +8,8 @@ from parsl.launchers import SrunLauncher
 from parsl.providers import GridEngineProvider, SlurmProvider
 
 # Workers import the module that an app was defined in.
-BLOCK = {"walltime": "00:10:00", "max_blocks": 1, "worker_init": f"export PYTHONPATH={os.path.dirname(__file__)}"}
+IMPORTS = f"export PYTHONPATH='{os.path.dirname(__file__)}' PYTHONDONTWRITEBYTECODE=1"
+BLOCK = {"walltime": "00:10:00", "max_blocks": 1, "worker_init": IMPORTS}
 PROVIDERS = {
     "slurm": lambda: SlurmProvider("batch", launcher=SrunLauncher(), **BLOCK),
     "grid-engine": lambda: GridEngineProvider(queue="batch", **BLOCK),
