@@ -197,7 +197,8 @@ impl Machine {
             Command::Release | Command::Retry(_) | Command::Requeue(_) => {
                 self.truth.barred.retain(|(barred, _)| *barred < job);
                 self.tickets.retain(|_, (barred, _)| *barred < job);
-                self.truth.retried.extend((!matches!(command, Command::Release)).then_some(job));
+                self.truth.retried.extend(matches!(command, Command::Retry(_)).then_some(job));
+                self.truth.requeued.extend(matches!(command, Command::Requeue(_)).then_some(job));
             }
             _ => {}
         }

@@ -37,6 +37,7 @@ pub(crate) struct Truth {
     /// Tasks whose cancel or hold was acknowledged, and not asked to be undone since.
     pub(crate) barred: BTreeSet<(JobId, u32)>,
     pub(crate) retried: BTreeSet<JobId>,
+    pub(crate) requeued: BTreeSet<JobId>,
     /// Where the attempts of guests ran, as their home calls it.
     pub(crate) hosts: BTreeMap<AttemptId, HostId>,
     /// Those whose files a host gave up on.
@@ -90,7 +91,9 @@ impl Truth {
         let earlier: Vec<_> = self.lives(id.job, Tasks::one(id.position)).collect();
         promise!(earlier.iter().all(|(_, life)| **life != Life::Running), "{id:?} started beside another attempt");
         promise!(
-            self.retried.contains(&id.job) || earlier.len() as u32 <= job.settings.retries,
+            self.retried.contains(&id.job)
+                || self.requeued.contains(&id.job)
+                || earlier.len() as u32 <= job.settings.retries,
             "{id:?} ran again unasked"
         );
         let running = self.lives(id.job, Tasks::ALL).filter(|(_, life)| **life == Life::Running).count() as u32;
@@ -155,6 +158,10 @@ impl Truth {
         for (id, life) in self.lives(job, Tasks::ALL) {
             let outcome = recorded.get(id).map(|outcome| match outcome.reason {
                 Some(Reason::NotDelivered) if self.undelivered.contains(id) => Outcome { reason: None, ..*outcome },
+                // To its shepherd, a requeue is a cancel.
+                Some(Reason::Requeued) if self.requeued.contains(&job) => {
+                    Outcome { reason: Some(Reason::Cancelled), ..*outcome }
+                }
                 _ => *outcome,
             });
             let is_lost = outcome.is_some_and(|outcome| {

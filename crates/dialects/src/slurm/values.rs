@@ -35,7 +35,7 @@ pub(super) fn memory(text: &str) -> Option<u64> {
 pub(super) fn moment(text: &str, is_past: bool) -> Option<Time> {
     let (text, now) = (text.trim().to_ascii_lowercase(), local(Time::now()));
     if let Some(offset) = text.strip_prefix("now") {
-        let (sign, amount) = offset.split_at_checked(1).unwrap_or(("+", "0"));
+        let (sign, amount) = if offset.is_empty() { ("+", "0") } else { offset.split_at_checked(1)? };
         let units = [("seconds", 1), ("minutes", 60), ("hours", 3600), ("days", 86400), ("weeks", 604_800)];
         let seconds =
             scaled(amount, |unit| units.iter().find(|(name, _)| name.starts_with(unit)).map(|(_, seconds)| *seconds))?;
