@@ -128,7 +128,7 @@ fn no_command_reaches_more_jobs_than_were_meant() {
         "scancel -s USR1 1.batch 2",
         "qdel -u ''",
         "qdel -u $(id -un) ''",
-        "qdel -u nobody 1",
+        "qdel -u daemon 1",
         "qdel 4 -t 1 1 -t 2",
         "scontrol hold ''",
         "scontrol hold timelimit=2",
