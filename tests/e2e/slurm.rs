@@ -65,6 +65,17 @@ fn a_long_array_is_listed_whole() {
 }
 
 #[test]
+fn a_job_can_requeue_itself_as_soon_as_it_starts() {
+    let yard = Yard::with_cpus(1).linked();
+    yard.write(
+        "again",
+        "#!/bin/sh\n[ $SLURM_RESTART_COUNT = 20 ] || { scontrol requeue $SLURM_JOB_ID && sleep 600; }\n",
+    );
+    yard.ok("sbatch -W again; scontrol show job 1 | grep Restarts=20");
+    yard.says("sbatch -H again; scontrol requeue 2", 1, "Job is pending execution");
+}
+
+#[test]
 fn a_job_passes_none_of_its_variables_on() {
     let yard = Yard::with_cpus(2).linked();
     yard.write_program("inner", "echo [$SLURM_ARRAY_TASK_ID$SLURM_NTASKS$SLURM_STEP_ID] $SLURM_JOB_ID");

@@ -131,23 +131,27 @@ fn steer(session: &mut Session, deed: &str, words: &[Bytes]) -> Result<ExitStatu
     let ids = |pick: &dyn Fn(&Job) -> bool| {
         jobs.iter().filter(|job| pick(job)).flat_map(|job| job.targets()).collect::<Vec<_>>()
     };
-    let is_requeue = deed.starts_with("requeue");
+    let (is_requeue, hold) = (deed.starts_with("requeue"), deed.contains("hold"));
     for tasks in jobs.chunk_by(|a, b| a.id == b.id) {
         match () {
             () if is_requeue && !tasks[0].may_requeue() => {
                 complain("Requested operation is presently disabled", &tasks[0])
             }
             () if is_requeue && tasks.iter().all(|job| job.state == PENDING) => {
-                complain("Job is pending execution", &tasks[0])
+                // A job is listed as pending for its first milliseconds, in which it may well requeue itself.
+                let ids = tasks.iter().flat_map(|job| job.targets()).collect();
+                if records::control(session, ids, Action::Requeue { hold })?.changed.is_empty() {
+                    complain("Job is pending execution", &tasks[0])
+                }
             }
             () if !is_requeue && tasks.iter().all(has_ended) => complain("Job has already finished", &tasks[0]),
-            () if deed.contains("hold") && !is_requeue && tasks.iter().all(|job| job.state != PENDING) => {
+            () if hold && !is_requeue && tasks.iter().all(|job| job.state != PENDING) => {
                 qyard_frontend::say(format_args!("job {} has started, so there is nothing to hold", tasks[0].id))
             }
             () => {}
         }
     }
-    let hold = deed.contains("hold");
+
     let done = match deed {
         "requeue" | "requeuehold" => {
             let retry = Retry { states: State::FINAL.into(), hold, ..Retry::default() };
