@@ -85,13 +85,13 @@ impl Admission {
 /// In a cluster queue every host is of the class of its own name. In any other, that can only be this one.
 fn keep_here(options: &mut JobOptions, here: &str) -> std::result::Result<(), Refusal> {
     options.classes.remove(here);
-    let is_avoided = options.not_classes.contains(here);
-    (!is_avoided)
-        .then_some(())
-        .ok_or_else(|| Refusal::invalid(format!("the job is to avoid {here}, the only host of its queue")))
+    if options.not_classes.contains(here) {
+        return Err(Refusal::invalid(format!("the job is to avoid {here}, the only host of its queue")));
+    }
+    Ok(())
 }
 
-/// What the options need of this host.
+/// Resolves the aliases in the options, and checks what they need of this host.
 fn check_options(config: &Config, options: &mut JobOptions) -> std::result::Result<(), Refusal> {
     config.resolve_names(options)?;
     limits::check_count("the names to wait for", options.after_names.len(), limits::LABELS)?;

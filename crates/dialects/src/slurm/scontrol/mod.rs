@@ -121,8 +121,8 @@ fn carry_out(session: &mut Session, ids: Vec<Target>, action: Action) -> Result<
 
 fn steer(session: &mut Session, deed: &str, words: &[Bytes]) -> Result<ExitStatus> {
     anyhow::ensure!(!words.is_empty(), Failure(1, format!("too few arguments for keyword:{deed}")));
-    let (jobs, mut status) =
-        find(session, &words.iter().map(Bytes::to_string).collect::<Vec<_>>(), deed.starts_with("requeue"))?;
+    let (is_requeue, hold) = (deed.starts_with("requeue"), deed.contains("hold"));
+    let (jobs, mut status) = find(session, &words.iter().map(Bytes::to_string).collect::<Vec<_>>(), is_requeue)?;
     let mut complain = |what: &str, job: &Job| {
         warn(format_args!("{what} for job {}", job.id));
         status = 1;
@@ -131,7 +131,6 @@ fn steer(session: &mut Session, deed: &str, words: &[Bytes]) -> Result<ExitStatu
     let ids = |pick: &dyn Fn(&Job) -> bool| {
         jobs.iter().filter(|job| pick(job)).flat_map(|job| job.targets()).collect::<Vec<_>>()
     };
-    let (is_requeue, hold) = (deed.starts_with("requeue"), deed.contains("hold"));
     for tasks in jobs.chunk_by(|a, b| a.id == b.id) {
         match () {
             () if is_requeue && !tasks[0].may_requeue() => {
